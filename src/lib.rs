@@ -9,3 +9,4 @@ pub mod lifecycle;
 pub mod server;
 pub mod session;
 pub mod store;
+mod timing;

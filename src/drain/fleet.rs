@@ -1,330 +1,310 @@
-//! The index of services and pods that the sources write and everything else reads.
+//! The way into the core. Every method forwards to the coordinator or to one of its parts.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::time::Duration;
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
 
-use super::caching::Loads;
-use super::limits::Usage;
-pub use super::members::{Pod, Service, Traffic};
-use super::model::{Health, Membership, Name, PodSpec, ServiceSpec};
-use super::output::{Change, Output, PodRecord, Totals};
-use super::replica::Peers;
-use super::state::{Drain, Phase};
+use super::caching::Grant;
+use super::coordinator::Coordinator;
+use super::exchange::{Exchange, Upstream};
+use super::holding::Refusal;
+use super::model::{Health, Name, PodSpec, Report, ServiceSpec};
+use super::output::{Change, Output, Totals};
+use super::placement::Target;
+pub use super::policy::Policy;
+use super::replica::Presence;
+use super::state::Phase;
+use super::status::DrainStatus;
+pub use super::topology::{Pod, Service, Traffic};
+use crate::session::body::Found;
 use crate::session::id::{HashKey, PodUid, SessionKey};
-use crate::session::time::{LONGEST, Time};
+use crate::session::message::Headers;
+use crate::session::time::Time;
 
-#[derive(Clone, Copy, Debug)]
-pub struct Policy {
-    /// How long a routing change may take to reach the last proxy.
-    pub settle: Duration,
-    pub max_drain_ceiling: Duration,
-    pub max_sessions: usize,
-    /// How many of one service's requests are followed at a time.
-    pub max_streams: usize,
-    /// Other replicas use the same store.
-    pub shared: bool,
-    /// Proxies remember owners.
-    pub cache: bool,
-}
-
-impl Default for Policy {
-    fn default() -> Self {
-        Self {
-            settle: Duration::from_secs(1),
-            max_drain_ceiling: LONGEST,
-            max_sessions: 1_000_000,
-            max_streams: 100_000,
-            shared: false,
-            cache: false,
-        }
-    }
-}
-
-pub struct Fleet {
-    pub(super) policy: Policy,
-    pub(super) key: HashKey,
-    pub(super) services: HashMap<Name, Service>,
-    pub(super) pods: HashMap<PodUid, Pod>,
-    /// Pods with a drain or with a service that they left: the only ones that time acts on.
-    pub(super) leaving: BTreeSet<PodUid>,
-    pub(super) next_sweep: Time,
-    pub(super) serial: u64,
-    pub(super) totals: Totals,
-    pub(super) output: Output,
-    pub(super) peers: Peers,
-    pub(super) usage: Usage,
-    pub(super) loads: Loads,
-}
+pub struct Fleet(Coordinator);
 
 impl Fleet {
     pub fn new(policy: Policy, key: HashKey) -> Self {
-        Self {
-            policy,
-            key,
-            services: HashMap::new(),
-            pods: HashMap::new(),
-            leaving: BTreeSet::new(),
-            next_sweep: Time(0),
-            serial: 0,
-            totals: Totals::default(),
-            output: Output::default(),
-            peers: Peers::default(),
-            usage: Usage::new(),
-            loads: Loads::new(),
-        }
+        Self(Coordinator::new(policy, key))
+    }
+
+    #[cfg(test)]
+    pub(crate) fn policy_mut(&mut self) -> &mut Policy {
+        self.0.policy_mut()
     }
 
     pub fn policy(&self) -> Policy {
-        self.policy
+        self.0.policy()
     }
 
     pub fn key(&self) -> &HashKey {
-        &self.key
+        self.0.scopes().key()
     }
 
     pub fn totals(&self) -> &Totals {
-        &self.totals
-    }
-
-    pub fn service(&self, name: &Name) -> Option<&Service> {
-        self.services.get(name)
-    }
-
-    pub fn services(&self) -> impl Iterator<Item = &Service> {
-        self.services.values()
-    }
-
-    pub fn pod(&self, uid: &PodUid) -> Option<&Pod> {
-        self.pods.get(uid)
-    }
-
-    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
-        self.pods.values()
-    }
-
-    pub fn members<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = &'a Pod> + Clone {
-        service.members.iter().filter_map(|uid| self.pods.get(uid))
-    }
-
-    pub fn draining(&self) -> impl Iterator<Item = &Pod> {
-        self.leaving.iter().filter_map(|uid| self.pods.get(uid)).filter(|pod| pod.phase() == Some(Phase::Draining))
-    }
-
-    pub fn open_requests(&self) -> usize {
-        self.services.values().map(|service| service.streams).sum()
+        self.0.totals()
     }
 
     pub fn take_output(&mut self) -> Output {
-        std::mem::take(&mut self.output)
+        self.0.take_output()
     }
 
-    /// Takes in what a store holds: services, then pods, then pins.
-    pub fn load(&mut self, change: Change, now: Time) {
-        match change {
-            Change::Service(name, Some(record)) => {
-                let mut service = Service::new(record.spec, record.retired);
-                // A store does not keep uses.
-                service.table.touch_all(now);
-                self.services.insert(name, service);
-            }
-            Change::Pod(uid, Some(record)) => {
-                self.pods.insert(uid.clone(), Pod::new(*record, now - self.policy.settle));
-                self.index(&uid, &BTreeMap::new());
-            }
-            Change::Pin { service: name, key, pin, .. } => match self.services.get_mut(&name) {
-                Some(service) => service.table.put(key, pin),
-                None => self.erase_pins(&name, &pin.owner, vec![key]),
-            },
-            Change::Replica(id, Some(presence)) => self.load_presence(id, presence, now),
-            _ => {}
-        }
+    /// Lets time act. Call it often: its cost follows the number of drains, but for one sweep a second.
+    pub fn advance(&mut self, now: Time) {
+        self.0.advance(now);
+    }
+}
+
+/// Services and pods.
+impl Fleet {
+    pub fn service(&self, name: &Name) -> Option<&Service> {
+        self.0.topology().service(name)
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = &Service> {
+        self.0.topology().services()
+    }
+
+    pub fn pod(&self, uid: &PodUid) -> Option<&Pod> {
+        self.0.topology().pod(uid)
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
+        self.0.topology().pods()
+    }
+
+    pub fn members<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = &'a Pod> + Clone {
+        self.0.topology().members(service)
+    }
+
+    pub fn services_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Service> {
+        self.0.topology().services_of(pod)
     }
 
     pub fn apply_service(&mut self, spec: ServiceSpec) {
-        let name = spec.name.clone();
-        match self.services.get_mut(&name) {
-            Some(service) if service.spec == spec && service.retired.is_none() => return,
-            Some(service) => {
-                let known = &service.spec.settings.carriers;
-                let new_carrier = spec.settings.carriers.iter().any(|carrier| !known.contains(carrier));
-                (service.spec, service.retired) = (spec, None);
-                service.traffic = if new_carrier { Traffic::default() } else { service.traffic };
-                // Whatever its pods answered so far may have started sessions under the new carrier.
-                for uid in service.members.clone().iter().filter(|_| new_carrier) {
-                    if let Some(last_answer) = self.pods.get(uid).and_then(|pod| pod.last_answer) {
-                        self.mark_unseen(uid, last_answer);
-                    }
-                }
-            }
-            None => drop(self.services.insert(name.clone(), Service::new(spec, None))),
-        }
-        self.save_service(&name);
-        self.absorb_early_pins(&name);
+        self.0.apply_service(spec);
     }
 
     /// The service is no longer wanted. Drains that have begun finish first.
     pub fn retire_service(&mut self, name: &Name, now: Time) {
-        if let Some(service) = self.services.get_mut(name).filter(|service| service.retired.is_none()) {
-            service.retired = Some(now);
-            self.save_service(name);
-        }
+        self.0.retire_service(name, now);
     }
 
     /// The service is gone, and with it every way to reach its sessions.
     pub fn delete_service(&mut self, name: &Name) {
-        let Some(members) = self.services.get(name).map(|service| service.members.clone()) else { return };
-        members.iter().for_each(|uid| self.drop_membership(uid, name));
-        self.services.remove(name);
-        self.save_service(name);
+        self.0.delete_service(name);
     }
 
     /// Records what a source says of a pod, and starts or cancels its drain accordingly.
-    pub fn apply_pod(&mut self, mut spec: PodSpec, now: Time) {
-        let uid = spec.uid.clone();
-        spec.services.retain(|name, _| self.services.contains_key(name));
-        if !self.settle_addresses(&spec, now) || (spec.services.is_empty() && !self.pods.contains_key(&uid)) {
-            return;
-        }
-        let blank = || PodRecord {
-            spec: PodSpec { services: BTreeMap::new(), ..spec.clone() },
-            left: BTreeMap::new(),
-            unseen_until: None,
-            drain: None,
-            ordered: Time(0),
-        };
-        let pod = self.pods.entry(uid.clone()).or_insert_with(|| Pod::new(blank(), now));
-        let before = pod.record.clone();
-        pod.record.left.retain(|name, _| !spec.services.contains_key(name));
-        for (name, membership) in &before.spec.services {
-            if !spec.services.contains_key(name) {
-                spec.services.insert(name.clone(), membership.clone());
-                pod.record.left.entry(name.clone()).or_insert(now);
-            }
-        }
-        pod.record.spec = spec;
-        if pod.record == before {
-            return;
-        }
-        if pod.record.spec.health != before.spec.health || pod.record.left != before.left {
-            pod.changed = now;
-        }
-        self.index(&uid, &before.spec.services);
-        self.heed(&uid, now);
-        self.reconcile_drain(&uid, now);
-        self.save_pod(&uid);
+    pub fn apply_pod(&mut self, spec: PodSpec, now: Time) {
+        self.0.apply_pod(spec, now);
     }
 
     /// No service lists the pod any more. It drains.
     pub fn withdraw_pod(&mut self, uid: &PodUid, now: Time) {
-        if let Some(pod) = self.pods.get(uid) {
-            self.apply_pod(PodSpec { services: BTreeMap::new(), ..pod.spec().clone() }, now);
-        }
+        self.0.withdraw_pod(uid, now);
     }
 
     pub fn set_health(&mut self, uid: &PodUid, health: Health, now: Time) {
-        if let Some(pod) = self.pods.get_mut(uid).filter(|pod| pod.spec().health != health) {
-            (pod.record.spec.health, pod.changed) = (health, now);
-            self.save_pod(uid);
+        self.0.set_health(uid, health, now);
+    }
+
+    /// The pod has exited. Its sessions end with it.
+    pub fn remove_pod(&mut self, uid: &PodUid, now: Time) {
+        self.0.remove_pod(uid, now);
+    }
+}
+
+/// Requests and sessions.
+impl Fleet {
+    /// Routes a request. `None` if the service is not ours.
+    pub fn request(&mut self, target: &Target, request: Headers, now: Time) -> Option<Exchange> {
+        Some(self.0.scope(&target.service)?.request(target, request, now))
+    }
+
+    /// Routes the request again if one of its ids has been pinned since.
+    pub fn reconsider(&mut self, target: &Target, exchange: &mut Exchange, now: Time) {
+        if let Some(mut scope) = self.0.scope(&exchange.service) {
+            scope.reconsider(target, exchange, now);
         }
     }
 
+    /// The proxy remembers `address` as the owner. If the table has none, it may have missed or lost the session.
+    pub fn heed_cache(&mut self, target: &Target, exchange: &mut Exchange, address: SocketAddr, now: Time) {
+        if let Some(mut scope) = self.0.scope(&exchange.service) {
+            scope.adopt_cached_owner(target, exchange, address, now);
+        }
+    }
+
+    /// Learns from the response headers. Returns a `Set-Cookie` to send in place of any of that name, if the client is
+    /// owed one.
+    pub fn response(
+        &mut self,
+        exchange: &mut Exchange,
+        upstream: Upstream,
+        response: &Headers,
+        now: Time,
+    ) -> Option<String> {
+        self.0.response(exchange, upstream, response, now)
+    }
+
+    /// For a request that has had its response. `None` if proxies have no cache.
+    pub fn grant(&self, exchange: &mut Exchange, proxy_reports_load: bool, now: Time) -> Option<Grant> {
+        self.0.grant(exchange, proxy_reports_load, now)
+    }
+
+    /// Pins an id that the exchange's body reader found.
+    pub fn minted_in_body(&mut self, exchange: &mut Exchange, minted: &Found, now: Time) {
+        if let Some(mut scope) = self.0.scope(&exchange.service) {
+            scope.minted_in_body(exchange, minted, now);
+        }
+    }
+
+    /// A gRPC call's outcome is in its trailers.
+    pub fn trailers(&mut self, exchange: &Exchange, trailers: &Headers, now: Time) {
+        if let Some(mut scope) = self.0.scope(&exchange.service) {
+            scope.trailers(exchange, trailers, now);
+        }
+    }
+
+    /// The request is over, however it ended.
+    pub fn finish(&mut self, exchange: &mut Exchange, now: Time) {
+        if let Some(mut scope) = self.0.scope(&exchange.service) {
+            scope.finish(exchange, now);
+        }
+    }
+
+    /// Whether the request keeps a draining pod from being released.
+    pub fn holds_a_drain(&self, exchange: &Exchange) -> bool {
+        self.0.holds_a_drain(exchange)
+    }
+
+    pub fn open_requests(&self) -> usize {
+        self.0.scopes().open_requests()
+    }
+
+    pub fn sessions_on(&self, pod: &Pod) -> u64 {
+        self.0.sessions_on(pod)
+    }
+
+    /// Returns whether there was such a session.
+    pub fn end_session(&mut self, name: &Name, key: SessionKey) -> bool {
+        self.0.scope(name).is_some_and(|mut scope| scope.end_session(key))
+    }
+}
+
+/// Drains.
+impl Fleet {
+    pub fn draining(&self) -> impl Iterator<Item = &Pod> {
+        self.0.leaving().filter(|pod| pod.phase() == Some(Phase::Draining))
+    }
+
+    /// Oldest first.
+    pub fn drains(&self, now: Time) -> Vec<DrainStatus> {
+        self.0.drains(now)
+    }
+
+    pub fn drain_status(&self, uid: &PodUid, now: Time) -> Option<DrainStatus> {
+        self.0.drain_status(uid, now)
+    }
+
+    /// Starts a drain without a delete. A pod that already has one keeps it.
+    pub fn start_drain(&mut self, uid: &PodUid, now: Time) {
+        self.0.start_drain(uid, now);
+    }
+
+    pub fn cancel_drain(&mut self, uid: &PodUid, now: Time) -> Result<(), Refusal> {
+        self.0.cancel_drain(uid, now)
+    }
+
+    pub fn release_now(&mut self, uid: &PodUid, now: Time) -> Result<(), Refusal> {
+        self.0.release_now(uid, now)
+    }
+
+    pub fn report(&mut self, uid: &PodUid, report: Report, now: Time) {
+        self.0.report(uid, report, now);
+    }
+
+    /// Replaces what a proxy has counted. With nothing, the proxy is forgotten.
+    pub fn note_load(&mut self, proxy: u64, counts: impl IntoIterator<Item = (Name, SocketAddr, u32)>) {
+        self.0.note_load(proxy, counts);
+    }
+
+    /// Whether the application's own preStop runs at once and has a say in the release.
+    pub fn waits_for_app_hook(&self, pod: &Pod) -> bool {
+        self.0.waits_for_app_hook(pod)
+    }
+
+    /// The addresses of the proxies whose requests to the pod are all counted.
+    pub fn counted_proxies(&self, pod: &Pod) -> BTreeSet<IpAddr> {
+        self.0.counted_proxies(pod)
+    }
+}
+
+/// Gaps.
+impl Fleet {
     /// The pod may have gained sessions up to `until` that the table lacks.
     pub fn mark_unseen(&mut self, uid: &PodUid, until: Time) {
-        if let Some(pod) =
-            self.pods.get_mut(uid).filter(|pod| !pod.is_released() && pod.record.unseen_until < Some(until))
-        {
-            pod.record.unseen_until = Some(until);
-            self.save_pod(uid);
-        }
+        self.0.mark_untracked_sessions(uid, until);
     }
 
     /// Counts every session as used at `now`.
     pub fn touch_all(&mut self, now: Time) {
-        self.services.values_mut().for_each(|service| service.table.touch_all(now));
+        self.0.touch_all(now);
     }
 
     /// Proxies routed without us from `since` until `now`.
     pub fn note_gap(&mut self, since: Time, now: Time) {
-        self.touch_all(now);
-        // No proxy sends a new session to a pod that it already knew to be draining.
-        let closed = |drain: &Drain| drain.started + self.policy.settle <= since && !drain.has_streams;
-        let exposed = self.pods.iter().filter(|(_, pod)| !pod.drain().is_some_and(closed));
-        for uid in exposed.map(|(uid, _)| uid.clone()).collect::<Vec<_>>() {
-            self.mark_unseen(&uid, now);
-        }
+        self.0.note_gap(since, now);
+    }
+}
+
+/// The store and the other replicas.
+impl Fleet {
+    /// Takes in what a store holds: services, then pods, then pins.
+    pub fn load(&mut self, change: Change, now: Time) {
+        self.0.load(change, now);
     }
 
-    /// Two running pods cannot share an address, so the older one has gone. Returns false if that is `spec`.
-    fn settle_addresses(&mut self, spec: &PodSpec, now: Time) -> bool {
-        if spec.health == Health::Down {
-            return true;
-        }
-        let holders = spec.services.iter().flat_map(|(name, membership)| {
-            membership.addresses.values().filter_map(|address| self.services[name].by_address.get(address))
-        });
-        let rivals: Vec<&Pod> = holders.filter(|uid| **uid != spec.uid).filter_map(|uid| self.pods.get(uid)).collect();
-        if rivals.iter().any(|rival| rival.spec().health != Health::Down && rival.spec().started > spec.started) {
-            return false;
-        }
-        let older = rivals.iter().filter(|rival| rival.spec().started <= spec.started);
-        for uid in older.map(|rival| rival.spec().uid.clone()).collect::<Vec<_>>() {
-            self.remove_pod(&uid, now);
-        }
-        true
+    /// Takes in a change from the store's log, which has our own too.
+    pub fn absorb(&mut self, change: Change, now: Time) {
+        self.0.absorb(change, now);
     }
 
-    fn index(&mut self, uid: &PodUid, before: &BTreeMap<Name, Membership>) {
-        let pod = &self.pods[uid];
-        for (name, membership) in &pod.spec().services {
-            let Some(service) = self.services.get_mut(name) else { continue };
-            service.release_addresses(uid, before.get(name));
-            service.members.insert(uid.clone());
-            for address in membership.addresses.values() {
-                // A pod on the host's network has its address before it runs, while another may still be using it.
-                if pod.spec().health != Health::Down || !service.by_address.contains_key(address) {
-                    service.by_address.insert(*address, uid.clone());
-                }
-            }
-        }
-        if pod.record.drain.is_some() || !pod.record.left.is_empty() {
-            self.leaving.insert(uid.clone());
-        }
+    /// The service, its pods and its pins, for a store that has lost them.
+    pub fn records_of(&self, name: &Name) -> Vec<Change> {
+        self.0.records_of(name)
     }
 
-    pub(super) fn drop_membership(&mut self, uid: &PodUid, name: &Name) {
-        self.forget_sessions(uid, name);
-        let Some(pod) = self.pods.get_mut(uid) else { return };
-        pod.record.left.remove(name);
-        let membership = pod.record.spec.services.remove(name);
-        if pod.record.spec.services.is_empty() && pod.record.drain.is_none() {
-            self.pods.remove(uid);
-        }
-        if let Some(service) = self.services.get_mut(name) {
-            service.members.remove(uid);
-            service.release_addresses(uid, membership.as_ref());
-        }
-        self.output.services.insert(name.clone());
-        self.save_pod(uid);
+    /// How many replicas there are, with this one.
+    pub fn replicas(&self) -> usize {
+        self.0.replicas()
     }
 
-    pub(super) fn forget_sessions(&mut self, uid: &PodUid, name: &Name) {
-        let keys = self.services.get_mut(name).map(|service| service.table.forget(uid));
-        self.erase_pins(name, uid, keys.unwrap_or_default());
+    pub fn is_cut_off(&self) -> bool {
+        self.0.is_cut_off()
     }
 
-    pub(super) fn erase_pins(&mut self, name: &Name, owner: &PodUid, keys: Vec<SessionKey>) {
-        self.output.changes.extend(keys.into_iter().map(|key| Change::Unpin(name.clone(), key, owner.clone())));
+    pub fn presence(&self, now: Time) -> Presence {
+        self.0.presence(now)
     }
 
-    pub(super) fn save_pod(&mut self, uid: &PodUid) {
-        let record = self.pods.get(uid).map(|pod| Box::new(pod.record.clone()));
-        self.output.services.extend(record.iter().flat_map(|record| record.spec.services.keys().cloned()));
-        self.output.pods.insert(uid.clone());
-        self.output.changes.push(Change::Pod(uid.clone(), record));
+    /// Everything in the store up to now has been absorbed, so silence means death.
+    pub fn synced(&mut self, now: Time) {
+        self.0.synced(now);
     }
 
-    fn save_service(&mut self, name: &Name) {
-        self.output.changes.push(Change::Service(name.clone(), self.services.get(name).map(Service::record)));
-        self.output.services.insert(name.clone());
+    /// The store is out of reach. Others may be using sessions that look idle from here.
+    pub fn cut_off(&mut self, now: Time) {
+        self.0.cut_off(now);
+    }
+
+    /// This replica is about to stop. The last one stays on record, so that the next knows when the gap began.
+    pub fn leave(&mut self, id: &str, now: Time) {
+        self.0.leave(id, now);
+    }
+
+    /// The store has an older table under another key, against which our pins mean nothing.
+    pub fn rekey(&mut self, key: HashKey, now: Time) {
+        self.0.rekey(key, now);
     }
 }

@@ -101,6 +101,13 @@ pub struct PodSpec {
     pub services: BTreeMap<Name, Membership>,
 }
 
+impl PodSpec {
+    /// Whether a mesh proxy in the pod shows every request to its hook.
+    pub(crate) fn has_sidecar_hook(&self) -> bool {
+        self.hook.is_some_and(|hook| hook.sidecar)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Health {

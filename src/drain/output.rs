@@ -1,13 +1,14 @@
 //! What the core asks the edges to do: store, announce, and re-route.
 
 use std::collections::BTreeSet;
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 use super::model::{Name, PodSpec, ServiceSpec};
 use super::placement::Route;
 use super::replica::Presence;
-use super::state::Drain;
+use super::state::{Drain, Hold, plural};
 use super::status::DrainStatus;
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::table::Pin;
@@ -78,6 +79,29 @@ pub enum NoticeKind {
     Released,
     /// Released, and still running after its own grace period.
     Overdue,
+}
+
+/// A sentence for the log and for an Event on the pod.
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let drain = &self.drain;
+        match (self.kind, drain.release) {
+            (NoticeKind::Cancelled, _) => f.write_str("Back in service"),
+            (NoticeKind::Released, Some(release)) => {
+                write!(f, "Released because {}; {} lost", release.reason, plural(release.sessions_lost, "session"))
+            }
+            (NoticeKind::Held, _) => {
+                let holds = drain.holds.iter().map(Hold::to_string).collect::<Vec<_>>().join("; ");
+                write!(
+                    f,
+                    "Held by {holds}; should end at {}, and at {} at the latest",
+                    drain.expected_end, drain.deadline
+                )
+            }
+            (NoticeKind::Overdue, _) => drain.holds.iter().try_for_each(|hold| write!(f, "Still held by {hold}")),
+            _ => write!(f, "Draining {}, until {} at the latest", plural(drain.sessions, "session"), drain.deadline),
+        }
+    }
 }
 
 /// Running totals, for metrics.

@@ -9,8 +9,6 @@ use serde::{Deserialize, Serialize};
 use super::model::Name;
 use crate::session::time::Time;
 
-/// A response leaves the pod a moment before the caller's proxy reports the session that it started.
-const REPORT_LAG: Duration = Duration::from_millis(150);
 /// A drain that is over sooner needs no explaining, and none is explained more often.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(10);
 /// An Event lasts an hour.
@@ -30,9 +28,9 @@ pub struct Drain {
     pub exited: Option<Time>,
     /// Since when only the hook's word has been missing.
     #[serde(skip)]
-    clear_since: Option<Time>,
+    pub(super) clear_since: Option<Time>,
     #[serde(skip)]
-    quiet_since: Option<Time>,
+    pub(super) quiet_since: Option<Time>,
     /// When operators were last told what holds it, and what they were told.
     #[serde(skip)]
     explained: Option<(Time, Hold)>,
@@ -160,6 +158,8 @@ pub struct Facts {
     pub heard: Option<Time>,
 }
 
+pub(crate) use self::Sighting as HookStatus;
+
 /// What the pod's hook has said about what is in flight.
 #[derive(Clone, Copy, Debug, Default)]
 pub enum Sighting {
@@ -213,29 +213,5 @@ impl Drain {
         };
         self.explained = if now >= due { Some((now, hold)) } else { self.explained };
         now >= due
-    }
-
-    /// Returns the reason to release the pod, once there is one.
-    pub fn advance(&mut self, facts: &Facts, now: Time) -> Option<Reason> {
-        if facts.futile.is_some() {
-            return facts.futile;
-        }
-        // Requests come and go while a lone pod serves; only the holds that last restart the wait for a report.
-        let lasting = facts.holds.iter().any(|hold| !matches!(hold, Hold::InFlight(_)));
-        self.clear_since = if lasting { None } else { self.clear_since.or(Some(now)) };
-        self.quiet_since = match (facts.hook, self.clear_since) {
-            // An older report could predate a connection that the last session opened.
-            (Sighting::Seen { at, in_flight: 0 }, Some(clear)) if at >= clear => self.quiet_since.or(Some(at)),
-            _ => None,
-        };
-        let quiet =
-            matches!(facts.hook, Sighting::NotNeeded) || self.quiet_since.is_some_and(|at| now >= at + REPORT_LAG);
-        // So could another replica's.
-        let agreed = facts.heard.is_none_or(|heard| self.clear_since.is_some_and(|clear| heard >= clear + REPORT_LAG));
-        if facts.holds.is_empty() && quiet && agreed {
-            Some(if facts.by_app_hook { Reason::AppHookReturned } else { Reason::SessionsEnded })
-        } else {
-            (now >= self.deadline).then_some(Reason::Deadline)
-        }
     }
 }

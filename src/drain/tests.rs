@@ -409,7 +409,7 @@ fn a_relist_that_changes_nothing_has_no_output() {
 #[test]
 fn past_a_limit_a_new_session_is_unpinned_and_counted() {
     let mut world = World::new(&[], 1);
-    world.fleet.policy.max_sessions = 1;
+    world.fleet.policy_mut().max_sessions = 1;
     world.call(&[("sid", &"x".repeat(4097))], 1, OK);
     world.call(&[("sid", "a")], 1, OK);
     world.call(&[("sid", "b")], 1, OK);

@@ -11,6 +11,7 @@ use super::cache;
 use crate::drain::model::ServiceSpec;
 use crate::drain::placement::Target;
 use crate::session::verdict::{END_HEADER, fields_needed};
+use crate::timing::MESSAGE_TIMEOUT;
 
 pub const OWNER_HEADER: &str = "x-dk-owner";
 pub const SERVICE_HEADER: &str = "x-dk-service";
@@ -188,7 +189,7 @@ fn ext_proc(fields: &BTreeSet<String>) -> Value {
     let config = json!({
         "grpc_service": { "envoy_grpc": { "cluster_name": COORDINATOR }, "retry_policy": retry },
         "failure_mode_allow": true,
-        "message_timeout": "1s",
+        "message_timeout": format!("{}s", MESSAGE_TIMEOUT.as_secs()),
         // Asking for trailers keeps the stream open until the request ends, which is how streams are counted.
         "processing_mode": { "request_header_mode": "SEND", "response_header_mode": "SEND", "response_trailer_mode": "SEND" },
         // Bodies are off. The coordinator asks for the few in which it expects an id.

@@ -29,7 +29,7 @@ use crate::store::keeper::Keeper;
 
 const POLL: Duration = Duration::from_millis(25);
 /// How long an answer waits for news: while sessions hold the pod, and when only what is in flight does.
-const LONG_WAIT: Duration = Duration::from_secs(2);
+const LONG_WAIT: Duration = crate::timing::HOOK_LONG_POLL;
 const SHORT_WAIT: Duration = Duration::from_millis(200);
 /// A token that is in use is not reviewed again, so that holds go on while the API server is away.
 const FORGET_TOKEN: Duration = Duration::from_secs(600);

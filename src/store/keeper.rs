@@ -14,12 +14,9 @@ use crate::drain::model::Name;
 use crate::drain::output::{Change, Notice};
 use crate::session::id::{PodUid, SessionId};
 use crate::session::time::Time;
+use crate::timing::{STALL, WRITE_PATIENCE};
 
 const TICK: Duration = Duration::from_millis(50);
-/// A process that stood still for this long has had requests routed without it.
-const STALL: Duration = Duration::from_secs(3);
-/// A slow store must not make a proxy give up on us.
-const WRITE_PATIENCE: Duration = Duration::from_millis(500);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
 
 pub fn now() -> Time {

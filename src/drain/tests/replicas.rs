@@ -6,7 +6,7 @@ use crate::drain::replica::DEAD_AFTER;
 
 fn pair() -> [World; 2] {
     let mut pair = [(); 2].map(|()| World::new(&[("idle-timeout", "100s")], 2));
-    pair.iter_mut().for_each(|world| world.fleet.policy.shared = true);
+    pair.iter_mut().for_each(|world| world.fleet.policy_mut().shared = true);
     talk(&mut pair, 1);
     pair
 }
@@ -103,7 +103,7 @@ fn a_release_reaches_a_replica_whose_watch_is_behind() {
 #[test]
 fn a_namespace_that_is_full_leaves_room_for_the_others() {
     let mut world = World::new(&[], 0);
-    world.fleet.policy.max_sessions = 2;
+    world.fleet.policy_mut().max_sessions = 2;
     let mut open = |name: &str, n: u8| {
         let name = Name::from(name);
         world.fleet.apply_service(ServiceSpec { name: name.clone(), ..service(&[("session", "header:sid")]) });

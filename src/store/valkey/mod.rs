@@ -15,11 +15,10 @@ use super::keeper::{Keeper, now};
 use crate::drain::fleet::Policy;
 use crate::drain::output::Change;
 use crate::session::id::HashKey;
+use crate::timing::{HEARTBEAT, HEARTBEAT_IN_A_DRAIN};
 
 /// The log is read with every write, and at least this often.
 const POLL: Duration = Duration::from_millis(50);
-const BEAT: Duration = Duration::from_secs(1);
-const BEAT_IN_A_DRAIN: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_millis(200);
 const COMPLAIN_EVERY: Duration = Duration::from_secs(30);
 /// For running replicas to notice an emptied store and refill it.
@@ -101,8 +100,11 @@ impl Link {
     async fn follow(&mut self, journal: &mut Journal) -> (anyhow::Error, Vec<Change>) {
         let mut last_beat: Option<Instant> = None;
         loop {
-            let period =
-                if self.keeper.read(|fleet, _| fleet.draining().next().is_some()) { BEAT_IN_A_DRAIN } else { BEAT };
+            let period = if self.keeper.read(|fleet, _| fleet.draining().next().is_some()) {
+                HEARTBEAT_IN_A_DRAIN
+            } else {
+                HEARTBEAT
+            };
             if last_beat.is_none_or(|at| at.elapsed() >= period) {
                 last_beat = Some(Instant::now());
                 self.keeper.beat();

@@ -1,12 +1,12 @@
-//! A service and a pod as the fleet keeps them: what their source said, and what has been seen of them since.
+//! A service and a pod as the core keeps them.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
-use std::net::{IpAddr, SocketAddr};
+use std::collections::{BTreeSet, HashMap};
+use std::net::SocketAddr;
 
-use super::model::{Health, Membership, Name, PodSpec, Report, ServiceSpec};
-use super::output::{PodRecord, ServiceRecord};
-use super::state::{Drain, Phase};
-use crate::session::id::{PodUid, SessionKey};
+use crate::drain::model::{Health, Membership, Name, PodSpec, ServiceSpec};
+use crate::drain::output::{PodRecord, ServiceRecord};
+use crate::drain::state::{Drain, Phase};
+use crate::session::id::PodUid;
 use crate::session::table::SessionTable;
 use crate::session::time::Time;
 
@@ -17,13 +17,6 @@ pub struct Service {
     pub table: SessionTable,
     pub traffic: Traffic,
     pub(super) by_address: HashMap<SocketAddr, PodUid>,
-    /// Requests that Envoy balanced and that have no answer yet, by their start.
-    pub(super) unanswered: BTreeSet<(Time, u64)>,
-    /// Requests that are being followed.
-    pub(super) streams: usize,
-    /// Sessions that have been used since the other replicas were last told, and when that was.
-    pub(super) unshared: HashSet<SessionKey>,
-    pub(super) shared: Time,
 }
 
 /// The requests under the current session key, which show whether it is the right one.
@@ -37,29 +30,9 @@ pub struct Pod {
     pub record: PodRecord,
     /// When it last began or ceased to take new sessions.
     pub(super) changed: Time,
-    /// Requests and streams that proxies have told us of.
-    pub(super) in_flight: u32,
-    pub(super) last_answer: Option<Time>,
-    /// When a proxy last balanced a request onto it although it was draining.
-    pub(super) last_stray: Option<Time>,
-    pub(super) report: Option<(Time, Report)>,
-    /// The addresses of the proxies that report their requests to it, kept if it has no sidecar.
-    pub(super) proxies: BTreeSet<IpAddr>,
 }
 
 impl Pod {
-    pub(super) fn new(record: PodRecord, changed: Time) -> Self {
-        Self {
-            record,
-            changed,
-            in_flight: 0,
-            last_answer: None,
-            last_stray: None,
-            report: None,
-            proxies: BTreeSet::new(),
-        }
-    }
-
     pub fn spec(&self) -> &PodSpec {
         &self.record.spec
     }
@@ -95,18 +68,18 @@ impl Pod {
         spec.hook.is_none() && !spec.name.namespace.is_empty() && !spec.services.is_empty()
     }
 
-    pub(super) fn has_sidecar_hook(&self) -> bool {
-        self.spec().hook.is_some_and(|hook| hook.sidecar)
+    pub(crate) fn changed(&self) -> Time {
+        self.changed
     }
 }
 
 impl Service {
     pub(super) fn new(spec: ServiceSpec, retired: Option<Time>) -> Self {
-        let (members, table, traffic, by_address, unanswered, streams, unshared, shared) = Default::default();
-        Self { spec, retired, members, table, traffic, by_address, unanswered, streams, unshared, shared }
+        let (members, table, traffic, by_address) = Default::default();
+        Self { spec, retired, members, table, traffic, by_address }
     }
 
-    pub(super) fn record(&self) -> Box<ServiceRecord> {
+    pub(crate) fn record(&self) -> Box<ServiceRecord> {
         Box::new(ServiceRecord { spec: self.spec.clone(), retired: self.retired })
     }
 

@@ -1,0 +1,230 @@
+//! Services, pods and their addresses, as the sources describe them.
+//!
+//! A service's table and a pod's drain are stored here too, since they are public fields. Topology never writes them:
+//! it lends them to the parts that do.
+
+mod members;
+mod placement;
+
+use std::collections::{BTreeMap, HashMap};
+
+pub use self::members::{Pod, Service, Traffic};
+pub(super) use self::placement::{Endpoints, address_in};
+use super::model::{Health, Membership, Name, PodSpec, ServiceSpec};
+use super::output::PodRecord;
+use crate::session::id::PodUid;
+use crate::session::table::SessionTable;
+use crate::session::time::Time;
+
+#[derive(Default)]
+pub(super) struct Topology {
+    services: HashMap<Name, Service>,
+    pods: HashMap<PodUid, Pod>,
+}
+
+/// What applying a service's spec did.
+#[derive(PartialEq, Eq)]
+pub(super) enum ServiceChange {
+    None,
+    Settings,
+    /// Ids now travel somewhere that was not looked at before.
+    NewCarrier,
+}
+
+impl Topology {
+    pub fn service(&self, name: &Name) -> Option<&Service> {
+        self.services.get(name)
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = &Service> {
+        self.services.values()
+    }
+
+    pub fn service_names(&self) -> Vec<Name> {
+        self.services.keys().cloned().collect()
+    }
+
+    pub fn pod(&self, uid: &PodUid) -> Option<&Pod> {
+        self.pods.get(uid)
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.values()
+    }
+
+    pub fn members<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = &'a Pod> + Clone {
+        service.members.iter().filter_map(|uid| self.pods.get(uid))
+    }
+
+    pub fn services_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Service> {
+        pod.spec().services.keys().filter_map(|name| self.services.get(name))
+    }
+
+    pub fn service_names_of(&self, uid: &PodUid) -> Vec<Name> {
+        self.pods.get(uid).map(|pod| pod.spec().services.keys().cloned().collect()).unwrap_or_default()
+    }
+
+    /// The services that have a say in the pod's drain. A retired one holds only the drains that had begun before.
+    pub fn services_holding<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Service> {
+        let started = pod.drain().map(|drain| drain.started);
+        self.services_of(pod).filter(move |service| service.retired.is_none_or(|at| started.is_some_and(|s| s <= at)))
+    }
+
+    /// Retired services whose last drain has ended.
+    pub fn finished_services(&self) -> Vec<Name> {
+        let holds = |service: &Service, pod: &Pod| {
+            pod.drain().is_some_and(|drain| drain.release.is_none() && Some(drain.started) <= service.retired)
+        };
+        let retired = self.services().filter(|service| service.retired.is_some());
+        let finished = retired.filter(|service| !self.members(service).any(|pod| holds(service, pod)));
+        finished.map(|service| service.spec.name.clone()).collect()
+    }
+
+    pub fn endpoints<'a>(&'a self, service: &'a Service) -> Endpoints<'a> {
+        Endpoints { spec: &service.spec, members: &service.members, by_address: &service.by_address, pods: &self.pods }
+    }
+
+    /// Lends a service's table and its count of traffic to the session scope.
+    pub fn lend_table(&mut self, name: &Name) -> Option<(Endpoints<'_>, &mut SessionTable, &mut Traffic)> {
+        let Service { spec, members, by_address, table, traffic, .. } = self.services.get_mut(name)?;
+        Some((Endpoints { spec, members, by_address, pods: &self.pods }, table, traffic))
+    }
+
+    /// Lends a pod's record to the drains, which write its `drain`, `ordered` and `unseen_until`.
+    pub fn lend_record(&mut self, uid: &PodUid) -> Option<&mut PodRecord> {
+        self.pods.get_mut(uid).map(|pod| &mut pod.record)
+    }
+
+    pub fn load_service(&mut self, spec: ServiceSpec, retired: Option<Time>) {
+        self.services.insert(spec.name.clone(), Service::new(spec, retired));
+    }
+
+    pub fn load_pod(&mut self, record: PodRecord, changed: Time) {
+        let uid = record.spec.uid.clone();
+        self.pods.insert(uid.clone(), Pod { record, changed });
+        self.index(&uid, &BTreeMap::new());
+    }
+
+    pub fn apply_service(&mut self, spec: ServiceSpec) -> ServiceChange {
+        let Some(service) = self.services.get_mut(&spec.name) else {
+            self.load_service(spec, None);
+            return ServiceChange::Settings;
+        };
+        if service.spec == spec && service.retired.is_none() {
+            return ServiceChange::None;
+        }
+        let known = &service.spec.settings.carriers;
+        let new_carrier = spec.settings.carriers.iter().any(|carrier| !known.contains(carrier));
+        (service.spec, service.retired) = (spec, None);
+        if new_carrier { ServiceChange::NewCarrier } else { ServiceChange::Settings }
+    }
+
+    /// Returns whether the service was in use until now.
+    pub fn retire_service(&mut self, name: &Name, now: Time) -> bool {
+        let service = self.services.get_mut(name).filter(|service| service.retired.is_none());
+        service.map(|service| service.retired = Some(now)).is_some()
+    }
+
+    pub fn remove_service(&mut self, name: &Name) -> Option<Service> {
+        self.services.remove(name)
+    }
+
+    /// Two running pods cannot share an address, so the older one has gone. Returns the pods that `spec` replaces, or
+    /// `None` if `spec` is itself the older one.
+    pub fn replaced_by(&self, spec: &PodSpec) -> Option<Vec<PodUid>> {
+        if spec.health == Health::Down {
+            return Some(Vec::new());
+        }
+        let holders = spec.services.iter().flat_map(|(name, membership)| {
+            membership.addresses.values().filter_map(|address| self.services.get(name)?.by_address.get(address))
+        });
+        let rivals: Vec<&Pod> = holders.filter(|uid| **uid != spec.uid).filter_map(|uid| self.pods.get(uid)).collect();
+        if rivals.iter().any(|rival| rival.spec().health != Health::Down && rival.spec().started > spec.started) {
+            return None;
+        }
+        let older = rivals.iter().filter(|rival| rival.spec().started <= spec.started);
+        Some(older.map(|rival| rival.spec().uid.clone()).collect())
+    }
+
+    /// Records what a source says of a pod, and returns whether that is news. The pod stays in the services that no
+    /// longer list it, for the sake of its sessions there.
+    pub fn apply_pod(&mut self, mut spec: PodSpec, now: Time) -> bool {
+        let uid = spec.uid.clone();
+        spec.services.retain(|name, _| self.services.contains_key(name));
+        if spec.services.is_empty() && !self.pods.contains_key(&uid) {
+            return false;
+        }
+        let blank = || PodRecord {
+            spec: PodSpec { services: BTreeMap::new(), ..spec.clone() },
+            left: BTreeMap::new(),
+            unseen_until: None,
+            drain: None,
+            ordered: Time(0),
+        };
+        let pod = self.pods.entry(uid.clone()).or_insert_with(|| Pod { record: blank(), changed: now });
+        let before = pod.record.clone();
+        pod.record.left.retain(|name, _| !spec.services.contains_key(name));
+        for (name, membership) in &before.spec.services {
+            if !spec.services.contains_key(name) {
+                spec.services.insert(name.clone(), membership.clone());
+                pod.record.left.entry(name.clone()).or_insert(now);
+            }
+        }
+        pod.record.spec = spec;
+        if pod.record == before {
+            return false;
+        }
+        if pod.record.spec.health != before.spec.health || pod.record.left != before.left {
+            pod.changed = now;
+        }
+        self.index(&uid, &before.spec.services);
+        true
+    }
+
+    /// Returns whether that is news.
+    pub fn set_health(&mut self, uid: &PodUid, health: Health, now: Time) -> bool {
+        let pod = self.pods.get_mut(uid).filter(|pod| pod.spec().health != health);
+        pod.map(|pod| (pod.record.spec.health, pod.changed) = (health, now)).is_some()
+    }
+
+    /// The pod has begun or ceased to take new sessions.
+    pub fn mark_changed(&mut self, uid: &PodUid, now: Time) {
+        if let Some(pod) = self.pods.get_mut(uid) {
+            pod.changed = now;
+        }
+    }
+
+    /// Takes the pod out of one service. A pod with no service and no drain is forgotten.
+    pub fn drop_membership(&mut self, uid: &PodUid, name: &Name) {
+        let Some(pod) = self.pods.get_mut(uid) else { return };
+        pod.record.left.remove(name);
+        let membership = pod.record.spec.services.remove(name);
+        if pod.record.spec.services.is_empty() && pod.record.drain.is_none() {
+            self.pods.remove(uid);
+        }
+        if let Some(service) = self.services.get_mut(name) {
+            service.members.remove(uid);
+            service.release_addresses(uid, membership.as_ref());
+        }
+    }
+
+    /// For a pod that is in no service any more.
+    pub fn forget_pod(&mut self, uid: &PodUid) {
+        self.pods.remove(uid);
+    }
+
+    fn index(&mut self, uid: &PodUid, before: &BTreeMap<Name, Membership>) {
+        let pod = &self.pods[uid];
+        for (name, membership) in &pod.spec().services {
+            let Some(service) = self.services.get_mut(name) else { continue };
+            service.release_addresses(uid, before.get(name));
+            service.members.insert(uid.clone());
+            for address in membership.addresses.values() {
+                // A pod on the host's network has its address before it runs, while another may still be using it.
+                if pod.spec().health != Health::Down || !service.by_address.contains_key(address) {
+                    service.by_address.insert(*address, uid.clone());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Which of a service's pods can take a request.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::members::Pod;
+use crate::drain::model::{Health, ServiceSpec};
+use crate::drain::placement::{Route, Target};
+use crate::session::id::{PodUid, SessionKey};
+use crate::session::settings::WhenAlone;
+use crate::session::time::Time;
+use crate::timing::REACH;
+
+/// An owner that has been unready for this long, outside a drain, loses its sessions.
+const UNREADY_LIMIT: Duration = Duration::from_secs(60);
+
+/// One service and its pods, to read.
+#[derive(Clone, Copy)]
+pub(in crate::drain) struct Endpoints<'a> {
+    pub spec: &'a ServiceSpec,
+    pub(super) members: &'a BTreeSet<PodUid>,
+    pub(super) by_address: &'a HashMap<SocketAddr, PodUid>,
+    pub(super) pods: &'a HashMap<PodUid, Pod>,
+}
+
+impl<'a> Endpoints<'a> {
+    pub fn pod(&self, uid: &PodUid) -> Option<&'a Pod> {
+        self.pods.get(uid)
+    }
+
+    pub fn pod_at(&self, address: SocketAddr) -> Option<&'a Pod> {
+        self.pod(self.by_address.get(&address)?)
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = &'a Pod> + Clone + use<'a> {
+        let pods = self.pods;
+        self.members.iter().filter_map(move |uid| pods.get(uid))
+    }
+
+    /// The pod, if it can still serve the sessions that it owns.
+    pub fn serving(&self, uid: &PodUid, now: Time) -> Option<&'a Pod> {
+        self.pod(uid).filter(|pod| match pod.spec().health {
+            Health::Ready => true,
+            Health::Unready => pod.is_leaving(&self.spec.name) || now < pod.changed + UNREADY_LIMIT,
+            Health::Down => false,
+        })
+    }
+
+    /// Where a session's owner can be reached. With `across-subsets`, every subset's cluster has it, as `DRAINING`.
+    pub fn owner_address(&self, pod: &Pod, target: &Target) -> Option<SocketAddr> {
+        let anywhere = || pod.membership(&target.service)?.addresses.get(&target.port).copied();
+        if self.spec.settings.across_subsets { anywhere() } else { address_in(pod, target) }
+    }
+
+    /// Routes a request that has no owner. `key` is its id, if it has one; `seed` spreads those that have none.
+    pub fn place(&self, target: &Target, key: Option<SessionKey>, seed: u64, now: Time) -> Route {
+        let name = &self.spec.name;
+        let reachable = self.members().filter_map(|pod| Some((pod, address_in(pod, target)?)));
+        let ready = reachable.clone().filter(|(pod, _)| pod.takes_new_sessions(name));
+        let leaving = reachable.filter(|(pod, _)| pod.is_leaving(name));
+        let seed = key.map_or(seed, |key| xxh3_64_with_seed(&key.0, 0));
+
+        if ready.clone().next().is_some() {
+            let known = ready.clone().filter(|(pod, _)| now >= pod.changed + REACH);
+            let none_known = known.clone().next().is_none();
+            if none_known && leaving.clone().next().is_some() {
+                return Route::BalancedAfter(ready.map(|(pod, _)| pod.changed + REACH).min().unwrap_or(now));
+            }
+            if key.is_none() || self.spec.hashed.contains(&(target.port, target.subset.clone())) {
+                return Route::Balanced;
+            }
+            return rendezvous(known, seed).or_else(|| rendezvous(ready, seed)).unwrap_or(Route::Balanced);
+        }
+
+        let settings = &self.spec.settings;
+        let accepts = |pod: &Pod| {
+            let default = if pod.spec().stateful { WhenAlone::Refuse } else { WhenAlone::Accept };
+            // After a gap, an id that the table lacks may well belong to an established session.
+            let maybe_old =
+                key.is_some() && pod.record.unseen_until.is_some_and(|at| now < at + settings.idle_timeout());
+            settings.when_alone.unwrap_or(default) == WhenAlone::Accept || maybe_old
+        };
+        let serving = |pod: &Pod| pod.spec().health != Health::Down && !pod.is_released();
+        let open = leaving.clone().filter(|(pod, _)| serving(pod) && accepts(pod));
+        let healthy = open.clone().filter(|(pod, _)| pod.spec().health == Health::Ready);
+        let refused = leaving.clone().any(|(pod, _)| !accepts(pod));
+        let otherwise = if refused { Route::Refused } else { Route::Balanced };
+        rendezvous(healthy, seed).or_else(|| rendezvous(open, seed)).unwrap_or(otherwise)
+    }
+}
+
+/// The pod's address, if it belongs to the target's subset.
+pub(in crate::drain) fn address_in(pod: &Pod, target: &Target) -> Option<SocketAddr> {
+    let membership = pod.membership(&target.service)?;
+    let in_subset = target.subset.is_empty() || membership.subsets.contains(&target.subset);
+    membership.addresses.get(&target.port).copied().filter(|_| in_subset)
+}
+
+fn rendezvous<'a>(pods: impl Iterator<Item = (&'a Pod, SocketAddr)>, seed: u64) -> Option<Route> {
+    let (pod, address) = pods.max_by_key(|(pod, _)| xxh3_64_with_seed(pod.spec().uid.as_str().as_bytes(), seed))?;
+    Some(Route::Placed(pod.spec().uid.clone(), address))
+}

@@ -1,0 +1,43 @@
+//! Durations that depend on each other. The assertions at the end say how.
+
+use std::time::Duration;
+
+/// How long a proxy waits for the coordinator's answer before it routes without one.
+pub(crate) const MESSAGE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a routing change usually takes to reach a proxy.
+pub const REACH: Duration = Duration::from_millis(750);
+/// How long an answer waits for the store.
+pub(crate) const WRITE_PATIENCE: Duration = Duration::from_millis(500);
+/// A process that stood still for this long has had requests routed without it.
+pub(crate) const STALL: Duration = Duration::from_secs(3);
+
+/// How long the answer to a hook waits for news while sessions hold the pod.
+pub(crate) const HOOK_LONG_POLL: Duration = Duration::from_secs(2);
+/// How long a hook's report counts as evidence.
+pub(crate) const HOOK_REPORT_TTL: Duration = Duration::from_secs(3);
+
+/// How often a replica sends its heartbeat.
+pub(crate) const HEARTBEAT: Duration = Duration::from_secs(1);
+pub(crate) const HEARTBEAT_IN_A_DRAIN: Duration = Duration::from_millis(100);
+/// How long a heartbeat counts as evidence about a drain.
+pub(crate) const HEARTBEAT_TTL: Duration = Duration::from_secs(1);
+/// A replica that has said nothing for this long is dead, and what it alone knew is lost.
+pub const DEAD_AFTER: Duration = Duration::from_secs(5);
+
+/// How long a proxy routes a session without asking again.
+pub const TRUST: Duration = Duration::from_secs(5);
+/// The shortest `idle-timeout` with which proxies may use their cache. The coordinator does not see the end of a
+/// request that the cache routed, so a session must not lapse in the time that one takes.
+pub(crate) const SHORTEST_CACHED_IDLE: Duration = Duration::from_secs(60);
+
+const fn is_shorter(first: Duration, second: Duration) -> bool {
+    first.as_millis() < second.as_millis()
+}
+
+const _: () = {
+    assert!(is_shorter(REACH, MESSAGE_TIMEOUT) && is_shorter(WRITE_PATIENCE, MESSAGE_TIMEOUT));
+    assert!(is_shorter(HOOK_LONG_POLL, HOOK_REPORT_TTL));
+    assert!(is_shorter(HEARTBEAT_IN_A_DRAIN, HEARTBEAT_TTL) && is_shorter(HEARTBEAT_TTL, DEAD_AFTER));
+    assert!(is_shorter(HEARTBEAT, DEAD_AFTER));
+    assert!(is_shorter(TRUST, SHORTEST_CACHED_IDLE));
+};
