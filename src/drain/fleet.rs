@@ -186,6 +186,11 @@ impl Fleet {
         self.0.sessions_on(pod)
     }
 
+    /// While memory is short, every table counts as full.
+    pub(crate) fn set_memory_short(&mut self, is_short: bool) {
+        self.0.set_memory_short(is_short);
+    }
+
     /// Returns whether there was such a session.
     pub fn end_session(&mut self, name: &Name, key: SessionKey) -> bool {
         self.0.scope(name).is_some_and(|mut scope| scope.end_session(key))

@@ -24,6 +24,21 @@ pub const KEYS: [&str; 9] = [
     "mirror",
 ];
 
+/// Every setting. [`KEYS`] has those that store format 1 can hold.
+pub(crate) const ALL_KEYS: [&str; 11] = [
+    "session",
+    "minted-in",
+    "ended-by",
+    "idle-timeout",
+    "max-drain",
+    "drain-until",
+    "when-alone",
+    "across-subsets",
+    "mirror",
+    "outlast-evictions",
+    "max-eviction-drain",
+];
+
 const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const DEFAULT_MAX_DRAIN: Duration = Duration::from_secs(3600);
 const MAX_VALUE_BYTES: usize = 4096;
@@ -47,6 +62,8 @@ pub struct Settings {
     pub when_alone: Option<WhenAlone>,
     pub across_subsets: bool,
     pub mirror: bool,
+    outlast_evictions: bool,
+    max_eviction_drain: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -75,8 +92,8 @@ impl Settings {
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), BadSetting> {
         let name = key.trim().to_ascii_lowercase().replace('_', "-");
         let bad = |problem: String| BadSetting { key: excerpt(key).trim_matches('"').into(), problem };
-        if !KEYS.contains(&name.as_str()) {
-            return Err(bad(format!("is not a setting; {}", suggest(&name, &KEYS))));
+        if !ALL_KEYS.contains(&name.as_str()) {
+            return Err(bad(format!("is not a setting; {}", suggest(&name, &ALL_KEYS))));
         }
         if self.written.contains_key(&name) {
             return Err(bad("is given twice; keep one".into()));
@@ -111,6 +128,16 @@ impl Settings {
     /// The longest hold for a pod whose own grace period is `own_grace`.
     pub fn longest_drain(&self, own_grace: Duration, ceiling: Duration) -> Duration {
         self.max_drain.unwrap_or(DEFAULT_MAX_DRAIN.max(own_grace)).min(ceiling)
+    }
+
+    /// Whether an autoscaler's eviction is given the pod's whole grace period.
+    pub(crate) fn outlast_evictions(&self) -> bool {
+        self.outlast_evictions
+    }
+
+    /// The longest hold for a pod that was evicted, if the user has set one.
+    pub(crate) fn max_eviction_drain(&self) -> Option<Duration> {
+        self.max_eviction_drain
     }
 
     /// Whether a plain Envoy can hash every carrier. It has no hash policy for a part of a path.
@@ -155,7 +182,9 @@ impl Settings {
             }
             "across-subsets" => self.across_subsets = parse_bool(value)?,
             "mirror" => self.mirror = parse_bool(value)?,
-            _ => unreachable!("`set` checks the name against KEYS"),
+            "outlast-evictions" => self.outlast_evictions = parse_bool(value)?,
+            "max-eviction-drain" => self.max_eviction_drain = Some(parse_duration(value)?),
+            _ => unreachable!("`set` checks the name against ALL_KEYS"),
         }
         Ok(())
     }

@@ -33,6 +33,10 @@ impl Coordinator {
         Some(scope::grant(self.topology.endpoints(service), &service.table, exchange, proxy_reports_load, now))
     }
 
+    pub fn set_memory_short(&mut self, is_short: bool) {
+        self.scopes.set_memory_short(is_short);
+    }
+
     pub fn holds_a_drain(&self, exchange: &Exchange) -> bool {
         let pod = exchange.pod.as_ref().and_then(|uid| self.topology.pod(uid));
         pod.is_some_and(|pod| pod.is_leaving(&exchange.service))

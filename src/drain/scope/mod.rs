@@ -25,6 +25,7 @@ pub(super) struct Scopes {
     usage: UsageByNamespace,
     /// Numbers the requests.
     serial: u64,
+    is_memory_short: bool,
 }
 
 #[derive(Default)]
@@ -49,6 +50,7 @@ pub(super) struct SessionScope<'a> {
     usage: &'a UsageByNamespace,
     key: &'a HashKey,
     serial: &'a mut u64,
+    is_memory_short: bool,
     policy: &'a Policy,
     changes: &'a mut Vec<Change>,
     totals: &'a mut Totals,
@@ -56,7 +58,7 @@ pub(super) struct SessionScope<'a> {
 
 impl Scopes {
     pub fn new(key: HashKey) -> Self {
-        Self { key, by_service: HashMap::new(), usage: HashMap::new(), serial: 0 }
+        Self { key, by_service: HashMap::new(), usage: HashMap::new(), serial: 0, is_memory_short: false }
     }
 
     pub fn key(&self) -> &HashKey {
@@ -65,6 +67,10 @@ impl Scopes {
 
     pub fn set_key(&mut self, key: HashKey) {
         self.key = key;
+    }
+
+    pub fn set_memory_short(&mut self, is_short: bool) {
+        self.is_memory_short = is_short;
     }
 
     pub fn add(&mut self, name: &Name) {
@@ -85,7 +91,20 @@ impl Scopes {
     ) -> Option<SessionScope<'a>> {
         let ((endpoints, table, traffic), state) = (topology.lend_table(name)?, self.by_service.get_mut(name)?);
         let (usage, key, serial) = (&self.usage, &self.key, &mut self.serial);
-        Some(SessionScope { endpoints, table, traffic, state, usage, key, serial, policy, changes, totals })
+        let is_memory_short = self.is_memory_short;
+        Some(SessionScope {
+            endpoints,
+            table,
+            traffic,
+            state,
+            usage,
+            key,
+            serial,
+            is_memory_short,
+            policy,
+            changes,
+            totals,
+        })
     }
 
     pub fn open_requests(&self) -> usize {
@@ -167,7 +186,7 @@ impl<'a> SessionScope<'a> {
     }
 
     fn has_room_for_session(&self) -> bool {
-        has_room(self.table.total(), self.namespace_usage().sessions, self.policy.max_sessions)
+        !self.is_memory_short && has_room(self.table.total(), self.namespace_usage().sessions, self.policy.max_sessions)
     }
 
     fn has_room_for_stream(&self) -> bool {
