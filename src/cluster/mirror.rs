@@ -1,6 +1,7 @@
 //! The companion Service `<name>-drain`, whose EndpointSlices keep draining pods listed as ready.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
 use serde_json::{Value, json};
 
@@ -8,9 +9,10 @@ use super::US;
 use super::index::Index;
 use super::objects::{Kind, Object};
 use super::service::ServiceInfo;
-use crate::drain::fleet::{Fleet, Service};
+use crate::drain::fleet::{Fleet, Pod, Service};
 use crate::drain::model::{Health, Name};
 use crate::drain::state::Phase;
+use crate::session::id::PodUid;
 
 /// The API's limit.
 const ENDPOINTS_PER_SLICE: usize = 1000;
@@ -19,25 +21,39 @@ pub fn name_for(service: &Name) -> Name {
     Name::new(&service.namespace, format!("{}-drain", service.name))
 }
 
-pub fn objects(index: &Index, fleet: &Fleet, service: &Service, info: &ServiceInfo) -> Vec<Object> {
+/// A pod that the mirror lists, copied out of the fleet so that the objects can be built without its lock.
+pub struct Endpoint {
+    pod: Name,
+    uid: PodUid,
+    /// By the Service's port.
+    addresses: BTreeMap<u16, SocketAddr>,
+    draining: bool,
+}
+
+pub fn endpoints(fleet: &Fleet, service: &Service) -> Vec<Endpoint> {
+    let name = &service.spec.name;
+    let endpoint = |pod: &Pod| {
+        let draining = pod.is_leaving(name)
+            && pod.spec().health != Health::Down
+            && pod.phase().is_none_or(|phase| phase == Phase::Draining);
+        let addresses = pod.membership(name).filter(|_| draining || pod.takes_new_sessions(name))?.addresses.clone();
+        Some(Endpoint { pod: pod.spec().name.clone(), uid: pod.spec().uid.clone(), addresses, draining })
+    };
+    fleet.members(service).filter_map(endpoint).collect()
+}
+
+pub fn objects(index: &Index, endpoints: &[Endpoint], info: &ServiceInfo) -> Vec<Object> {
     let (name, family) = (name_for(&info.name), if info.ipv6 { "IPv6" } else { "IPv4" });
     // A named target port may have another number in each pod, and a slice has one list of ports.
     let mut by_ports: BTreeMap<Vec<(u16, u16)>, Vec<Value>> = BTreeMap::new();
-    for pod in fleet.members(service) {
-        let draining = pod.is_leaving(&info.name)
-            && pod.spec().health != Health::Down
-            && pod.phase().is_none_or(|phase| phase == Phase::Draining);
-        let addresses = pod.membership(&info.name).map(|member| member.addresses.clone()).unwrap_or_default();
-        let Some(address) = addresses.values().next().filter(|_| draining || pod.takes_new_sessions(&info.name)) else {
-            continue;
-        };
-        let (pod_name, uid) = (&pod.spec().name, &pod.spec().uid);
+    for Endpoint { pod, uid, addresses, draining } in endpoints {
+        let Some(address) = addresses.values().next() else { continue };
         by_ports.entry(addresses.iter().map(|(port, at)| (*port, at.port())).collect()).or_default().push(json!({
             "addresses": [address.ip()],
             "conditions": { "ready": true, "serving": true, "terminating": draining },
-            "nodeName": index.pod(pod_name).and_then(|pod| pod.node.as_ref()),
+            "nodeName": index.pod(pod).and_then(|pod| pod.node.as_ref()),
             // A mesh takes the endpoint's mTLS identity from this.
-            "targetRef": { "kind": "Pod", "namespace": pod_name.namespace, "name": pod_name.name, "uid": uid },
+            "targetRef": { "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": uid },
         }));
     }
     let ports = |number: &dyn Fn(u16) -> Option<u16>| -> Vec<Value> {

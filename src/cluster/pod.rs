@@ -8,6 +8,7 @@ use kube::ResourceExt;
 
 use super::cost::Cost;
 use super::inject::{HOOK_ANNOTATION, INIT_CONTAINER, PROXY};
+use super::istio::proxyless;
 use super::service::{ServiceInfo, target_port};
 use super::{Labels, name_of};
 use crate::drain::model::{Deletion, Health, Hook, Name};
@@ -30,6 +31,7 @@ pub struct PodInfo {
     pub deletion: Option<Deletion>,
     pub stateful: bool,
     pub hook: Option<Hook>,
+    /// It is running, and Istio injected it as a proxyless gRPC pod.
     pub proxyless_grpc: bool,
     /// `None` unless a ReplicaSet owns it, since nothing else heeds the cost.
     pub cost: Option<Cost>,
@@ -60,7 +62,6 @@ impl From<&Pod> for PodInfo {
             .annotations()
             .get(HOOK_ANNOTATION)
             .filter(|_| init.iter().any(|container| container.name == INIT_CONTAINER));
-        let templates = pod.annotations().get("inject.istio.io/templates");
         Self {
             name: name_of(pod),
             uid: pod.uid().unwrap_or_default().as_str().into(),
@@ -84,8 +85,7 @@ impl From<&Pod> for PodInfo {
                 .any(|owner| owner.kind == "ReplicaSet")
                 .then(|| Cost::read(pod.annotations())),
             hook: hook.and_then(|json| serde_json::from_str(json).ok()),
-            proxyless_grpc: templates
-                .is_some_and(|names| names.contains("grpc-agent") || names.contains("grpc-simple")),
+            proxyless_grpc: proxyless::is_running(pod),
             apps: spec.containers.iter().filter(|c| c.name != PROXY || spec.containers.len() == 1).map(app).collect(),
         }
     }

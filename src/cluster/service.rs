@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::{Service, ServicePort};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 
+use super::istio::proxyless;
 use super::{LABEL, Labels, PREFIX, name_of};
 use crate::drain::model::{Name, Port, Protocol};
 use crate::session::settings::{BadSetting, Settings, excerpt, parse_bool};
@@ -68,7 +69,15 @@ pub fn is_labelled(labels: &Labels) -> Result<bool, String> {
 pub fn read_settings(annotations: &Labels) -> (Settings, Vec<BadSetting>) {
     let mut settings = Settings::default();
     let written = annotations.iter().filter_map(|(key, value)| Some((key.strip_prefix(PREFIX)?, value)));
-    let errors = written.filter_map(|(key, value)| settings.set(key, value).err()).collect();
+    let errors = written.filter_map(|(key, value)| match key {
+        // It concerns only Istio's label, so it is not one of the settings that the fleet keeps.
+        proxyless::CALLERS => {
+            let cause = parse_bool(value).err()?;
+            Some(BadSetting { key: key.into(), problem: format!("{} {cause}", excerpt(value)) })
+        }
+        _ => settings.set(key, value).err(),
+    });
+    let errors = errors.collect();
     (settings, errors)
 }
 

@@ -1,5 +1,7 @@
 //! Watches the cluster and turns what it sees into changes to the index.
 
+mod lean;
+
 use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::time::Duration;
@@ -7,15 +9,17 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use k8s_openapi::api::core::v1::{Pod, Service};
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use kube::api::{ApiResource, GroupVersionKind};
 use kube::runtime::watcher::{self, Event, watcher};
 use kube::{Api, Client, Resource};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 
+use self::lean::Lean;
 use super::index::Seen;
 use super::istio::routes::Leads;
 use super::istio::rules::Rule;
+use super::objects::Kind;
 use super::{is_status, name_of};
 use crate::drain::model::Name;
 
@@ -31,35 +35,43 @@ pub enum Watched {
 
 /// The kinds that are watched, and everything that the watches see.
 pub fn all(client: &Client, istio: bool) -> (BTreeSet<&'static str>, BoxStream<'static, Watched>) {
-    let custom =
-        |group: &str, version: &str, kind: &'static str, read: fn(&'static str, Name, Option<&Value>) -> Seen| {
-            let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
-            let api: Api<DynamicObject> = Api::all_with(client.clone(), &resource);
-            follow(kind, api, move |name, object| read(kind, name, object.map(|object| &object.data["spec"])))
-        };
+    let custom = |group: &str, version: &str, kind: &'static str| -> Api<Lean<Value, IgnoredAny>> {
+        Api::all_with(client.clone(), &ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind)))
+    };
+    let routes = |group: &str, version: &str, kind: &'static str, read: fn(&str, &Value) -> Leads| {
+        follow(kind, custom(group, version, kind), move |name, route| {
+            let leads = route.map(|route| read(&name.namespace, &route.spec.unwrap_or_default()));
+            Seen::Route(kind, name, leads)
+        })
+    };
     let mut watches = vec![
-        follow("Service", Api::<Service>::all(client.clone()), |name, service| {
-            Seen::Service(name, service.map(|s| Box::new(s.into())))
+        follow("Service", Api::all_with(client.clone(), &Kind::Service.resource()), |name, service| {
+            let service = service.map(|Lean { metadata, spec, status }| Service { metadata, spec, status });
+            Seen::Service(name, service.map(|service| Box::new((&service).into())))
         }),
-        follow("Pod", Api::<Pod>::all(client.clone()), |name, pod| {
-            Seen::Pod(name, pod.map(|pod| Box::new(pod.into())))
+        follow("Pod", Api::all_with(client.clone(), &Kind::Pod.resource()), |name, pod| {
+            let pod = pod.map(|Lean { metadata, spec, status }| Pod { metadata, spec, status });
+            Seen::Pod(name, pod.map(|pod| Box::new((&pod).into())))
         }),
     ];
     if istio {
-        watches.push(custom("networking.istio.io", "v1beta1", "DestinationRule", |_, name, spec| {
-            Seen::Rule(name.clone(), spec.and_then(|spec| Rule::parse(&name.namespace, spec)))
-        }));
-        watches.push(custom("networking.istio.io", "v1beta1", "VirtualService", |kind, name, spec| {
-            Seen::Route(kind, name.clone(), spec.map(|spec| Leads::of_virtual_service(&name.namespace, spec)))
-        }));
-        watches.push(custom("networking.k8s.io", "v1", "Ingress", |kind, name, spec| {
-            Seen::Route(kind, name.clone(), spec.map(|spec| Leads::of_ingress(&name.namespace, spec)))
-        }));
-        watches.extend(["HTTPRoute", "GRPCRoute"].map(|kind| {
-            custom("gateway.networking.k8s.io", "v1", kind, |kind, name, spec| {
-                Seen::Route(kind, name.clone(), spec.map(|spec| Leads::of_gateway_route(&name.namespace, spec)))
-            })
-        }));
+        watches.push(follow(
+            "DestinationRule",
+            custom("networking.istio.io", "v1beta1", "DestinationRule"),
+            |name, rule| {
+                let rule = rule.and_then(|rule| {
+                    let created = rule.metadata.creation_timestamp.map(|time| time.0.into()).unwrap_or_default();
+                    Some(Rule::parse(&name.namespace, &rule.spec?)?.created_at(created))
+                });
+                Seen::Rule(name, rule)
+            },
+        ));
+        watches.extend([
+            routes("networking.istio.io", "v1beta1", "VirtualService", Leads::of_virtual_service),
+            routes("networking.k8s.io", "v1", "Ingress", Leads::of_ingress),
+            routes("gateway.networking.k8s.io", "v1", "HTTPRoute", Leads::of_gateway_route),
+            routes("gateway.networking.k8s.io", "v1", "GRPCRoute", Leads::of_gateway_route),
+        ]);
     }
     let (kinds, streams): (BTreeSet<_>, Vec<_>) = watches.into_iter().unzip();
     (kinds, futures::stream::select_all(streams).boxed())
@@ -69,7 +81,7 @@ pub fn all(client: &Client, istio: bool) -> (BTreeSet<&'static str>, BoxStream<'
 fn follow<K>(
     kind: &'static str,
     api: Api<K>,
-    read: impl Fn(Name, Option<&K>) -> Seen + Send + 'static,
+    read: impl Fn(Name, Option<K>) -> Seen + Send + 'static,
 ) -> (&'static str, BoxStream<'static, Watched>)
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
@@ -88,7 +100,7 @@ where
                 let name = name_of(&object);
                 unlisted.remove(&name);
                 known.insert(name.clone());
-                (vec![Watched::Seen(read(name, Some(&object)))], None)
+                (vec![Watched::Seen(read(name, Some(object)))], None)
             }
             Ok(Event::Delete(object)) => {
                 known.remove(&name_of(&object));

@@ -1,22 +1,26 @@
 //! Keeps the objects and labels that drainkeeper owns in step with the fleet.
 
+mod queue;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use anyhow::Context;
 use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use kube::api::DynamicObject;
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, interval_at};
 
+use self::queue::Queue;
 use super::index::{Index, SharedIndex, Unit};
-use super::istio::filters::{Mesh, filters};
-use super::istio::{DRAINING_LABEL, PERSISTENT_SESSION_LABEL, overlay};
+use super::istio::filters::Mesh;
+use super::istio::{DRAINING_LABEL, PERSISTENT_SESSION_LABEL, budget, overlay};
 use super::lease::Leadership;
 use super::objects::{Kind, MADE_BY_LABEL, Object};
 use super::{Labels, US, mirror, name_of};
-use crate::drain::fleet::Fleet;
 use crate::drain::model::{Name, ServiceSpec};
 use crate::drain::state::Cause;
 use crate::store::keeper::Keeper;
@@ -25,7 +29,6 @@ const RETRY: Duration = Duration::from_secs(2);
 /// How often everything is written again, in case someone changed or removed it.
 const REPAIR_EVERY: Duration = Duration::from_secs(300);
 const REPAIR_FILTERS_EVERY: Duration = Duration::from_secs(30);
-const AT_ONCE: usize = 16;
 
 pub struct Writer {
     pub client: Client,
@@ -73,22 +76,25 @@ impl Writer {
         let (mut retry, mut repair, mut repair_filters) =
             (every(RETRY), every(REPAIR_EVERY), every(REPAIR_FILTERS_EVERY));
         let (mut due, mut failed) = (self.all_units(&written), BTreeSet::new());
+        let (mut queue, mut running) = (Queue::default(), FuturesUnordered::new());
         loop {
-            let jobs: Vec<_> = std::mem::take(&mut due)
-                .into_iter()
-                .map(|unit| self.write(written.remove(&unit).unwrap_or_default(), unit))
-                .collect();
-            let mut results = futures::stream::iter(jobs).buffer_unordered(AT_ONCE);
-            while let Some((unit, now_written, result)) = results.next().await {
-                if let Err(error) = result {
-                    tracing::warn!("cannot write, and tries again: {error:#}");
-                    failed.insert(unit.clone());
-                }
-                written.extend((!now_written.is_empty()).then_some((unit, now_written)));
+            for unit in std::mem::take(&mut due) {
+                queue.push(self.namespace_of(&unit, &written), unit);
+            }
+            while let Some(unit) = queue.start() {
+                running.push(self.write(written.remove(&unit).unwrap_or_default(), unit));
             }
             let doubt = |objects: &mut Written| objects.values_mut().for_each(|body| *body = Value::Null);
             let mut units = Vec::new();
             tokio::select! {
+                Some((unit, now_written, result)) = running.next() => {
+                    queue.finish(&unit);
+                    if let Err(error) = result {
+                        tracing::warn!("cannot write, and tries again: {error:#}");
+                        failed.insert(unit.clone());
+                    }
+                    written.extend((!now_written.is_empty()).then_some((unit, now_written)));
+                }
                 _ = stale.recv_many(&mut units, usize::MAX) => due.extend(units),
                 _ = retry.tick() => due = std::mem::take(&mut failed),
                 _ = meshed.changed() => due = self.all_units(&written),
@@ -104,6 +110,19 @@ impl Writer {
         }
     }
 
+    /// Empty for the filters, and for a pod that has gone and left nothing behind.
+    fn namespace_of(&self, unit: &Unit, written: &HashMap<Unit, Written>) -> String {
+        let name = match unit {
+            Unit::Filters => None,
+            Unit::Service(name) => Some(name.clone()),
+            Unit::Pod(uid) => {
+                let left_behind = || Some(written.get(unit)?.keys().next()?.1.clone());
+                self.index.read().pod_by_uid(uid).map(|pod| pod.name.clone()).or_else(left_behind)
+            }
+        };
+        name.unwrap_or_default().namespace
+    }
+
     fn all_units(&self, written: &HashMap<Unit, Written>) -> BTreeSet<Unit> {
         self.index.read().units().chain(written.keys().cloned()).collect()
     }
@@ -113,24 +132,16 @@ impl Writer {
         let mut found: HashMap<Unit, Written> = HashMap::new();
         for kind in Kind::MADE {
             for object in kind.marked(&self.client, MADE_BY_LABEL).await? {
-                let name = name_of(&object);
-                let unit = match object.owner_references().first() {
-                    _ if kind == Kind::EnvoyFilter => Unit::Filters,
-                    Some(owner) if owner.kind == "Pod" => Unit::Pod(owner.uid.as_str().into()),
-                    Some(owner) => Unit::Service(Name::new(&name.namespace, &owner.name)),
-                    None => continue,
-                };
-                found.entry(unit).or_default().insert((kind, name), Value::Null);
+                if let Some(unit) = unit_of(kind, &object, &self.index.read()) {
+                    found.entry(unit).or_default().insert((kind, name_of(&object)), Value::Null);
+                }
             }
         }
         Ok(found)
     }
 
     async fn write(&self, mut written: Written, unit: Unit) -> (Unit, Written, anyhow::Result<()>) {
-        let wanted = {
-            let index = self.index.read();
-            self.keeper.read(|fleet, _| self.wanted(&unit, &index, fleet))
-        };
+        let wanted = self.wanted(&unit, &self.index.read());
         let result = async {
             if let Some((kind, name, uid, metadata)) = wanted.patch {
                 kind.patch_metadata(&self.client, &name, &uid, metadata)
@@ -152,9 +163,17 @@ impl Writer {
                     }
                 }
             }
+            let mut kept = BTreeSet::new();
             for key in written.keys().rev().filter(|key| !objects.contains_key(key)).cloned().collect::<Vec<_>>() {
-                key.0.delete(&self.client, &key.1).await.with_context(|| format!("{:?} {}", key.0, key.1))?;
-                written.remove(&key);
+                if !kept.contains(&key.1.namespace) {
+                    match key.0.delete(&self.client, &key.1).await {
+                        Ok(()) => drop(written.remove(&key)),
+                        Err(error) => {
+                            outcome = Err(error).with_context(|| format!("{:?} {}", key.0, key.1));
+                            kept.insert(key.1.namespace);
+                        }
+                    }
+                }
             }
             outcome
         };
@@ -162,42 +181,68 @@ impl Writer {
         (unit, written, result)
     }
 
-    fn wanted(&self, unit: &Unit, index: &Index, fleet: &Fleet) -> Wanted {
+    /// Requests wait for the fleet's lock, so data is only copied out under it.
+    fn wanted(&self, unit: &Unit, index: &Index) -> Wanted {
         let meshed = *self.meshed.borrow();
-        let balanced = |name: &Name| index.service(name).is_some_and(|info| !info.headless);
         match unit {
             Unit::Filters if meshed => {
-                let mut services: Vec<&ServiceSpec> =
-                    fleet.services().map(|service| &service.spec).filter(|spec| balanced(&spec.name)).collect();
-                services.sort_by_key(|spec| &spec.name);
-                Wanted { objects: filters(&self.mesh, index, &services), patch: None }
+                let mut services: Vec<ServiceSpec> =
+                    self.keeper.read(|fleet, _| fleet.services().map(|service| service.spec.clone()).collect());
+                services.retain(|spec| index.service(&spec.name).is_some_and(|info| !info.headless));
+                let fitted = budget::fit(&self.mesh, index, &services, budget::MAX_OBJECT_BYTES);
+                for (namespace, count) in fitted.left_out {
+                    tracing::warn!(
+                        "namespace {namespace}: the newest {count} of its labelled Services do not fit in the \
+                         EnvoyFilters, so their sessions are not kept; label fewer Services, or shorten their settings"
+                    );
+                }
+                Wanted { objects: fitted.objects, patch: None }
             }
             Unit::Filters => Wanted::default(),
             Unit::Service(name) => {
                 let Some(info) = index.service(name) else { return Wanted::default() };
-                let service = fleet.service(name);
-                let keeps_draining = meshed && service.is_some() && !info.headless && !index.has_proxyless_grpc();
-                let mirrored = service.filter(|service| service.spec.settings.mirror && index.can_mirror(name));
+                let (is_ours, mirrored) = self.keeper.read(|fleet, _| {
+                    let service = fleet.service(name);
+                    let mirrored = service.filter(|service| service.spec.settings.mirror);
+                    (service.is_some(), mirrored.map(|service| mirror::endpoints(fleet, service)))
+                });
+                let mirrored = mirrored.filter(|_| index.can_mirror(name));
+                let keeps_draining = meshed && is_ours && index.can_keep_draining(info);
                 Wanted {
-                    objects: mirrored.map(|service| mirror::objects(index, fleet, service, info)).unwrap_or_default(),
+                    objects: mirrored.map(|endpoints| mirror::objects(index, &endpoints, info)).unwrap_or_default(),
                     patch: relabel(&info.labels, PERSISTENT_SESSION_LABEL, keeps_draining)
                         .map(|patch| (Kind::Service, name.clone(), info.uid.clone(), patch)),
                 }
             }
             Unit::Pod(uid) => {
                 let Some(info) = index.pod_by_uid(uid) else { return Wanted::default() };
-                let pod = fleet.pod(uid).filter(|_| meshed);
-                let drained =
-                    fleet.pod(uid).and_then(|pod| pod.drain()).is_some_and(|drain| drain.cause == Cause::Operator);
+                let copied = self.keeper.read(|fleet, _| {
+                    let pod = fleet.pod(uid)?;
+                    Some((overlay::places(fleet, pod), pod.drain().is_some_and(|drain| drain.cause == Cause::Operator)))
+                });
+                let (places, drained) = copied.unwrap_or_default();
                 // Taking the label off a pod that has since been deleted could put it back in the balancer for a moment.
                 let patch = relabel(&info.labels, DRAINING_LABEL, drained).filter(|_| info.deletion.is_none());
                 Wanted {
-                    objects: pod.map(|pod| overlay::entries(index, fleet, pod, info)).unwrap_or_default(),
+                    objects: if meshed { overlay::entries_for(index, &places, info) } else { Vec::new() },
                     patch: patch.map(|patch| (Kind::Pod, info.name.clone(), uid.as_str().into(), patch)),
                 }
             }
         }
     }
+}
+
+/// The unit for which an object with our label was made. Anyone can copy the label, and name any UID as the owner.
+fn unit_of(kind: Kind, object: &DynamicObject, index: &Index) -> Option<Unit> {
+    if kind == Kind::EnvoyFilter {
+        return Some(Unit::Filters);
+    }
+    let (namespace, owner) = (object.namespace()?, object.owner_references().first()?);
+    if owner.kind != "Pod" {
+        return Some(Unit::Service(Name::new(namespace, &owner.name)));
+    }
+    let uid = owner.uid.as_str().into();
+    index.pod_by_uid(&uid).is_none_or(|pod| pod.name.namespace == namespace).then_some(Unit::Pod(uid))
 }
 
 /// The patch that adds or removes our value of a label. A user's own value is left alone.
@@ -206,5 +251,24 @@ fn relabel(labels: &Labels, label: &str, wanted: bool) -> Option<Value> {
         (None | Some(""), true) => Some(json!({ "labels": { label: US } })),
         (Some(US), false) => Some(json!({ "labels": { label: null } })),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::index::tests::World;
+
+    #[test]
+    fn an_object_is_never_taken_for_part_of_another_namespaces_unit() {
+        let mut world = World::new();
+        world.pod(json!({}));
+        let unit = |namespace: &str, kind: &str| {
+            let owner = json!({ "apiVersion": "v1", "kind": kind, "name": "chat", "uid": "a" });
+            let object = json!({ "metadata": { "namespace": namespace, "name": "it", "ownerReferences": [owner] } });
+            unit_of(Kind::WorkloadEntry, &serde_json::from_value(object).unwrap(), &world.index)
+        };
+        assert_eq!((unit("shop", "Pod"), unit("other", "Pod")), (Some(Unit::Pod("a".into())), None));
+        assert_eq!(unit("other", "Service"), Some(Unit::Service("other/chat".into())));
     }
 }

@@ -92,7 +92,8 @@ pub async fn start(mut options: Options, policy: Policy) -> anyhow::Result<Runni
 
     let name = std::env::var("HOSTNAME").unwrap_or_else(|_| keeper.id().into());
     let (leadership, election) = lease::stand(client.clone(), name, own.owner_ref(&()), closing.clone());
-    let index: SharedIndex = Arc::new(RwLock::new(Index::new(&options.cluster_domain)));
+    let root_namespace = options.istio.as_ref().map(|istio| istio.root_namespace.clone());
+    let index: SharedIndex = Arc::new(RwLock::new(Index::new(&options.cluster_domain).rooted_in(root_namespace)));
     let (events, publisher) = Events::new(client.clone(), leadership.clone());
     let (stale, stale_units) = mpsc::unbounded_channel();
     let (synced, is_synced) = oneshot::channel();

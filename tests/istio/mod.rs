@@ -2,3 +2,4 @@
 
 mod canary;
 mod routes;
+mod tenants;

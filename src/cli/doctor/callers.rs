@@ -1,10 +1,18 @@
-//! Checks for ways to a service that lead past every proxy that would ask.
+//! Checks for ways to a service that lead past every proxy that would ask, or by rules that we do not follow.
 
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::core::v1 as core;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::Severity::{Error, Note, Warning};
-use super::survey::{Survey, items, name_of, text};
+use super::survey::{Survey, containers, items, name_of, text};
 use super::{Findings, some_of};
+use crate::cluster::istio::DEFAULT_ROOT_NAMESPACE;
+use crate::cluster::istio::proxyless::{self, Risk};
+use crate::cluster::istio::rules::{Balancing, Resolver, Rule};
+use crate::cluster::service::ServiceInfo;
 use crate::drain::model::Name;
 use crate::server::proto::Service;
 
@@ -15,7 +23,12 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
         let fix = "if it has had HTTP traffic, its callers are outside the mesh: give them sidecars, or put a gateway in front";
         findings.add(Note, "never-asks", &object, "No proxy has asked about it since this replica started", fix);
     }
-    let Some(spec) = survey.find("services", &name).map(|service| &service["spec"]) else { return };
+    let Some(found) = survey.find("services", &name) else { return };
+    if let Ok(info) = core::Service::deserialize(found).as_ref().map(ServiceInfo::from) {
+        proxyless_callers(survey, &info, findings);
+        callers_own_rules(survey, service, &info, findings);
+    }
+    let spec = &found["spec"];
     let through_gateway = "send that traffic through an Istio gateway, or have the balancer use the Service's mirror";
     if let kind @ ("LoadBalancer" | "NodePort") = text(&spec["type"]) {
         findings.add(
@@ -62,6 +75,62 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
             name.namespace, name.name
         );
         findings.add(severity, "never-asks", &object, &problem, &fix);
+    }
+}
+
+fn proxyless_callers(survey: &Survey, service: &ServiceInfo, findings: &mut Findings) {
+    // Both templates set this variable. Looking for it first spares reading every pod whole, for every Service.
+    let has_bootstrap = |container: &Value| items(&container["env"]).any(|it| it["name"] == "GRPC_XDS_BOOTSTRAP");
+    let is_proxyless = |pod: &&Value| {
+        containers(pod).any(has_bootstrap) && core::Pod::deserialize(*pod).is_ok_and(|pod| proxyless::is_running(&pod))
+    };
+    let pods: BTreeSet<Name> = survey.all("pods").filter(is_proxyless).map(name_of).collect();
+    if let Some(risk) = Risk::of(service, &pods) {
+        let explained = risk.explain(service, &pods);
+        let (problem, fix) = explained.rsplit_once("; ").unwrap_or_default();
+        let severity = if risk.withholds_label() { Error } else { Warning };
+        findings.add(severity, "istio-mode", &format!("Service {}", service.name), problem, fix);
+    }
+}
+
+/// A caller's own DestinationRule changes how its proxy balances, but not the Service's key or subsets.
+fn callers_own_rules(survey: &Survey, service: &Service, info: &ServiceInfo, findings: &mut Findings) {
+    let read = |object: &Value| {
+        let (name, created) =
+            (name_of(object), text(&object["metadata"]["creationTimestamp"]).parse::<jiff::Timestamp>());
+        let rule = Rule::parse(&name.namespace, &object["spec"])?;
+        Some((name, rule.created_at(created.unwrap_or_default().into())))
+    };
+    let rules: Vec<(Name, Rule)> = survey.all("destinationrules").filter_map(read).collect();
+    let domain = survey.flag("cluster-domain").next().unwrap_or("cluster.local");
+    let root = survey.flag("istio-root-namespace").next().unwrap_or(DEFAULT_ROOT_NAMESPACE);
+    let resolver = Resolver::new(&info.name, domain, root, rules.iter().map(|(_, rule)| rule));
+    let ports: Vec<u16> = info.model_ports().iter().map(|port| port.number).collect();
+    let ours = Balancing::of_service(&resolver, &ports);
+    let session = service.settings.get("session").map_or("", String::as_str);
+    for (name, rule) in &rules {
+        let Some(theirs) = Balancing::of_callers_under(rule, &resolver, &ports) else { continue };
+        let keys = theirs.keys.iter().filter(|key| !ours.keys.contains(key)).map(ToString::to_string);
+        let keys = keys.filter(|key| !session.split(',').any(|known| known.trim().eq_ignore_ascii_case(key)));
+        let subsets = theirs.subsets.iter().filter(|(subset, labels)| ours.subsets.get(*subset) != Some(labels));
+        let unknown: Vec<String> = keys
+            .map(|key| format!("the key {key}"))
+            .chain(subsets.map(|(subset, _)| format!("the subset {subset}")))
+            .collect();
+        if !unknown.is_empty() {
+            let problem = format!(
+                "Its callers reach {} by {}, which drainkeeper does not follow, so their sessions may not be kept",
+                info.name,
+                some_of(unknown)
+            );
+            let fix = format!(
+                "put the key and the subsets in one DestinationRule for all callers, in {}",
+                info.name.namespace
+            );
+            // Another team's rule must not fail this team's check.
+            let severity = if name.namespace == info.name.namespace { Warning } else { Note };
+            findings.add(severity, "callers-rule", &format!("DestinationRule {name}"), &problem, &fix);
+        }
     }
 }
 

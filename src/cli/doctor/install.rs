@@ -135,11 +135,6 @@ fn istio(survey: &Survey, findings: &mut Findings) {
             "add those that call a labelled Service to istio.namespaces",
         );
     }
-    let templates = |pod: &&Value| text(&pod["metadata"]["annotations"]["inject.istio.io/templates"]).contains("grpc-");
-    if let Some(pod) = survey.all("pods").find(templates) {
-        let problem = "With a proxyless gRPC pod in the mesh, Istio cannot be asked to keep terminating pods";
-        findings.add(Error, "istio-mode", &format!("Pod {}", name_of(pod)), problem, "give it a sidecar instead");
-    }
 }
 
 fn labels(survey: &Survey, findings: &mut Findings) {

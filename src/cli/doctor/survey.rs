@@ -11,7 +11,7 @@ use crate::drain::model::Name;
 use crate::server::proto::{ListServicesRequest, Service};
 
 /// The kinds that are read, by their API and their plural.
-const KINDS: [(&str, &str); 12] = [
+const KINDS: [(&str, &str); 13] = [
     ("api/v1", "pods"),
     ("api/v1", "services"),
     ("api/v1", "namespaces"),
@@ -20,6 +20,7 @@ const KINDS: [(&str, &str); 12] = [
     ("apis/apps/v1", "statefulsets"),
     ("apis/networking.k8s.io/v1", "networkpolicies"),
     ("apis/networking.k8s.io/v1", "ingresses"),
+    ("apis/networking.istio.io/v1beta1", "destinationrules"),
     ("apis/networking.istio.io/v1beta1", "sidecars"),
     ("apis/networking.istio.io/v1beta1", "virtualservices"),
     ("apis/gateway.networking.k8s.io/v1", "httproutes"),

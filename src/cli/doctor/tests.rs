@@ -186,3 +186,36 @@ fn a_sidecars_hosts_are_read_as_istio_reads_them() {
     let hidden = ["~/*", "other/*", "./cart.shop.svc.cluster.local", "*/*.other.svc.cluster.local"];
     assert_eq!((seen.map(hides), hidden.map(hides)), ([false; 5], [true; 4]));
 }
+
+#[test]
+fn a_callers_own_rule_is_named_if_it_has_a_key_or_a_subset_that_we_lack() {
+    let rule = |cookie: &str, subset: &str| {
+        let policy = json!({ "loadBalancer": { "consistentHash": { "httpCookie": { "name": cookie } } } });
+        json!({ "host": "chat.shop.svc.cluster.local", "trafficPolicy": policy, "subsets": [{ "name": subset }] })
+    };
+    let with = |theirs: Value| {
+        found(|it| {
+            it.add("destinationrules", "shop", rule("sid", "v1"));
+            it.add("destinationrules", "other", theirs);
+        })
+    };
+    assert_eq!(with(rule("sid", "v1")), "");
+    let named = with(rule("theirs", "v2"));
+    assert!(named.starts_with("Note callers-rule DestinationRule other/it"), "{named}");
+    assert!(named.contains("the key cookie:theirs, the subset v2"), "{named}");
+}
+
+#[test]
+fn a_proxyless_pod_is_an_error_only_where_it_costs_a_service_its_label() {
+    let with = |namespace: &str| {
+        let env = json!([{ "name": "ISTIO_META_GENERATOR", "value": "grpc" }]);
+        let mut agent = pod(namespace, "it", json!({}), "a", json!({ "name": "istio-proxy", "env": env }));
+        agent["metadata"]["annotations"] = json!({ "sidecar.istio.io/status": "{}" });
+        let app = json!({ "name": "app", "env": [{ "name": "GRPC_XDS_BOOTSTRAP" }] });
+        agent["spec"]["containers"].as_array_mut().unwrap().push(app);
+        found(|it| it.objects.get_mut("pods").unwrap().push(agent))
+    };
+    assert_eq!(with("other"), "");
+    let named = with("shop");
+    assert!(named.starts_with("Error istio-mode Service shop/chat") && named.contains("shop/it"), "{named}");
+}

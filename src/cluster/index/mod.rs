@@ -1,8 +1,9 @@
 //! What the watches have seen, and how it is carried over into the fleet. Synchronous, with time passed in.
 
+mod mesh;
 mod project;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -10,7 +11,6 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 
 use super::events::Remark;
-use super::istio::Host;
 use super::istio::routes::Leads;
 use super::istio::rules::Rule;
 use super::pod::PodInfo;
@@ -51,6 +51,8 @@ pub struct Effects {
 #[derive(Default)]
 pub struct Index {
     domain: String,
+    /// Istio's, if it is not the default one.
+    root_namespace: Option<String>,
     /// Until every kind is listed, nothing reaches the fleet: half an index would start drains.
     synced: bool,
     services: HashMap<Name, ServiceInfo>,
@@ -61,7 +63,7 @@ pub struct Index {
     pod_names: HashMap<PodUid, Name>,
     rules: BTreeMap<Name, Rule>,
     routes: BTreeMap<(&'static str, Name), Leads>,
-    proxyless_pods: usize,
+    proxyless_pods: BTreeSet<Name>,
     /// What each Service has been told is wrong with it.
     complaints: HashMap<Name, Vec<String>>,
     effects: Effects,
@@ -110,9 +112,9 @@ impl Index {
         self.routes.values()
     }
 
-    /// With such a client in the mesh, Istio's persistent-session label crashes istiod.
+    /// Whether a proxyless gRPC pod runs in any namespace.
     pub fn has_proxyless_grpc(&self) -> bool {
-        self.proxyless_pods > 0
+        !self.proxyless_pods.is_empty()
     }
 
     /// Every unit that may have something to write or to take back.
@@ -151,17 +153,7 @@ impl Index {
         match seen {
             Seen::Service(name, info) => self.apply_service(name, info.map(|info| *info), fleet, now),
             Seen::Pod(name, info) => self.apply_pod(name, info.map(|info| *info), fleet, now),
-            Seen::Rule(name, rule) => {
-                let old = self.rules.remove(&name);
-                self.rules.extend(rule.clone().map(|rule| (name, rule)));
-                for rule in [&old, &rule].into_iter().flatten().filter(|_| old != rule) {
-                    let names = match &rule.host {
-                        Host::Service(name) => vec![name.clone()],
-                        Host::Other(_) => self.managed.keys().cloned().collect(),
-                    };
-                    names.iter().for_each(|name| self.project_service(name, false, fleet, now));
-                }
-            }
+            Seen::Rule(name, rule) => self.apply_rule(name, rule, fleet, now),
             Seen::Route(kind, name, leads) => {
                 if self.routes.remove(&(kind, name.clone())) != leads {
                     self.effects.stale.insert(Unit::Filters);
@@ -204,25 +196,18 @@ impl Index {
         if self.pods.get(&name) == info.as_ref() {
             return;
         }
-        let had_proxyless = self.has_proxyless_grpc();
         let mut old = self.pods.remove(&name);
-        self.proxyless_pods -= usize::from(old.as_ref().is_some_and(|old| old.proxyless_grpc));
         if let Some(gone) = old.take_if(|old| info.as_ref().is_none_or(|info| info.uid != old.uid)) {
             self.pod_names.remove(&gone.uid);
             fleet.remove_pod(&gone.uid, now);
         }
         if let Some(info) = info {
-            self.proxyless_pods += usize::from(info.proxyless_grpc);
             self.pod_names.insert(info.uid.clone(), name.clone());
             self.pods.insert(name.clone(), info);
             self.project_pod(&name, old.is_none(), fleet, now);
             self.follow_draining_label(&name, old.as_ref(), fleet, now);
         }
-        if had_proxyless != self.has_proxyless_grpc() {
-            for name in self.managed.keys().cloned().collect::<Vec<_>>() {
-                self.project_service(&name, false, fleet, now);
-            }
-        }
+        self.follow_proxyless(&name, fleet, now);
     }
 
     fn pods_selected_by<'a>(&'a self, service: &'a ServiceInfo) -> impl Iterator<Item = &'a PodInfo> {

@@ -6,7 +6,6 @@ use std::time::Duration;
 use super::{Index, Managed, Unit};
 use crate::cluster::events::Remark;
 use crate::cluster::istio::DRAINING_LABEL;
-use crate::cluster::istio::rules::Balancing;
 use crate::cluster::objects::{Kind, MADE_BY_LABEL};
 use crate::cluster::pod::PodInfo;
 use crate::cluster::service::{ServiceInfo, is_labelled, read_settings};
@@ -62,7 +61,7 @@ impl Index {
         };
         let ports = info.model_ports();
         let numbers: Vec<u16> = ports.iter().map(|port| port.number).collect();
-        let balancing = Balancing::of(name, &numbers, &self.domain, self.rules.values());
+        let balancing = self.balancing(name, &numbers);
         let mut spec = ServiceSpec {
             name: name.clone(),
             settings: settings.clone(),
@@ -216,11 +215,7 @@ impl Index {
             let mirror = mirror::name_for(&info.name).name;
             caveats.push(("NoMirror", format!("annotation {PREFIX}mirror: the name {mirror} is taken or longer than 63 characters; rename a Service")));
         }
-        if self.has_proxyless_grpc() {
-            let note = "Istio will not keep its terminating pods, since the label for that crashes istiod in a mesh with proxyless \
-                        gRPC pods (templates grpc-agent and grpc-simple); give those pods sidecars";
-            caveats.push(("ProxylessGrpc", note.into()));
-        }
+        caveats.extend(self.proxyless_risk(info).map(|risk| (risk.reason(), risk.explain(info, &self.proxyless_pods))));
         caveats
     }
 

@@ -1,5 +1,7 @@
 //! Applies objects, and checks the fleet and what would be written.
 
+mod tenants;
+
 use k8s_openapi::api::core::v1::{Pod, Service};
 use serde_json::{Value, json};
 
@@ -175,16 +177,6 @@ fn a_pod_that_its_service_stops_selecting_drains_and_is_overlaid_into_it() {
     let entries = world.entries();
     assert_eq!(entries[0]["metadata"]["name"], "chat-0");
     assert_eq!(entries.iter().map(|entry| &entry["spec"]["labels"]["colour"]).collect::<Vec<_>>(), ["blue", "green"]);
-}
-
-#[test]
-fn a_proxyless_grpc_pod_is_noticed_and_explained() {
-    let mut world = World::new();
-    world.service(json!({}));
-    world.pod(json!({ "metadata": { "annotations": { "inject.istio.io/templates": "grpc-agent" } } }));
-    assert!(world.index.has_proxyless_grpc() && world.notes()[0].contains("proxyless"));
-    world.pod(json!({}));
-    assert!(!world.index.has_proxyless_grpc());
 }
 
 #[test]

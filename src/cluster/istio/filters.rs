@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use serde_json::{Value, json};
 
+use super::budget::VirtualHosts;
 use super::routes::{ANY_HOST, Leads};
 use super::{Host, full_host};
 use crate::cluster::index::Index;
@@ -30,9 +31,13 @@ pub struct Mesh {
 
 /// The names sort in the order in which they must be made; they are removed in the reverse.
 pub fn filters(mesh: &Mesh, index: &Index, services: &[&ServiceSpec]) -> Vec<Object> {
+    filters_on(VirtualHosts::Named, mesh, index, services)
+}
+
+pub(super) fn filters_on(hosts: VirtualHosts, mesh: &Mesh, index: &Index, services: &[&ServiceSpec]) -> Vec<Object> {
     let patches = [
         ("drainkeeper-filters", bodies(mesh, services)),
-        ("drainkeeper-services", opt_in(index, services)),
+        ("drainkeeper-services", opt_in(hosts, index, services)),
         ("drainkeeper-stub", stub()),
     ];
     let in_namespace = |namespace: &String| {
@@ -82,7 +87,7 @@ fn bodies(mesh: &Mesh, services: &[&ServiceSpec]) -> Vec<Value> {
     chain::bodies(services.iter().copied(), mesh.cache).into_iter().map(body).chain(clusters).collect()
 }
 
-fn opt_in(index: &Index, services: &[&ServiceSpec]) -> Vec<Value> {
+fn opt_in(wanted: VirtualHosts, index: &Index, services: &[&ServiceSpec]) -> Vec<Value> {
     let mut patches = Vec::new();
     for spec in services {
         // Subset clusters do not get the statuses from the Service's label. A merged update, or the panic
@@ -106,6 +111,7 @@ fn opt_in(index: &Index, services: &[&ServiceSpec]) -> Vec<Value> {
     let at_gateways: BTreeSet<String> = leads.iter().flat_map(|leads| leads.at_gateways.iter().cloned()).collect();
     let at_gateways = Some(at_gateways).filter(|domains| !domains.contains(ANY_HOST));
     for (context, field, hosts) in [("SIDECAR_OUTBOUND", "name", in_sidecars), ("GATEWAY", "domainName", at_gateways)] {
+        let hosts = hosts.filter(|_| wanted == VirtualHosts::Named);
         let one = |host: String| json!({ "context": context, "routeConfiguration": { "vhost": { field: host } } });
         let places =
             hosts.map_or_else(|| vec![json!({ "context": context })], |hosts| hosts.into_iter().map(one).collect());

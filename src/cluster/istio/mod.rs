@@ -1,7 +1,9 @@
 //! What drainkeeper reads from Istio's objects, and the objects that it gives istiod.
 
+pub(crate) mod budget;
 pub mod filters;
 pub mod overlay;
+pub(crate) mod proxyless;
 pub mod routes;
 pub mod rules;
 
@@ -14,6 +16,7 @@ use crate::drain::model::Name;
 pub const PERSISTENT_SESSION_LABEL: &str = "istio.io/persistent-session";
 /// On a pod or a WorkloadEntry, it makes the endpoint `DRAINING`.
 pub const DRAINING_LABEL: &str = "istio.io/draining";
+pub(crate) const DEFAULT_ROOT_NAMESPACE: &str = "istio-system";
 
 /// The roots that proxies' certificates chain to, in PEM. `None` while there is no istiod.
 pub async fn mesh_roots(client: &Client, namespaces: [&str; 2]) -> kube::Result<Option<String>> {

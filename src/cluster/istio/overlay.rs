@@ -15,7 +15,7 @@ use crate::cluster::objects::{Kind, Object};
 use crate::cluster::pod::PodInfo;
 use crate::cluster::service::ServiceInfo;
 use crate::cluster::{Labels, US, selects};
-use crate::drain::fleet::{Fleet, Pod};
+use crate::drain::fleet::{Fleet, Pod, Service};
 use crate::drain::model::{Health, Name};
 use crate::drain::state::Phase;
 
@@ -23,22 +23,43 @@ use crate::drain::state::Phase;
 const LOCALITY: &str = "~drainkeeper";
 const TLS_MODE_LABEL: &str = "security.istio.io/tlsMode";
 
-pub fn entries(index: &Index, fleet: &Fleet, pod: &Pod, info: &PodInfo) -> Vec<Object> {
+/// A pod's place in one Service, copied out of the fleet so that entries can be built without its lock.
+pub(crate) struct Place {
+    service: Name,
+    across_subsets: bool,
+    leaving: bool,
+}
+
+/// None for a pod that can no longer serve.
+pub(crate) fn places(fleet: &Fleet, pod: &Pod) -> Vec<Place> {
     if pod.spec().health == Health::Down || pod.phase() == Some(Phase::Exited) {
         return Vec::new();
     }
-    let services: Vec<&ServiceInfo> =
-        fleet.services_of(pod).filter_map(|service| index.service(&service.spec.name)).collect();
+    let place = |service: &Service| Place {
+        service: service.spec.name.clone(),
+        across_subsets: service.spec.settings.across_subsets,
+        leaving: pod.is_leaving(&service.spec.name),
+    };
+    fleet.services_of(pod).map(place).collect()
+}
+
+pub fn entries(index: &Index, fleet: &Fleet, pod: &Pod, info: &PodInfo) -> Vec<Object> {
+    entries_for(index, &places(fleet, pod), info)
+}
+
+pub(crate) fn entries_for(index: &Index, places: &[Place], info: &PodInfo) -> Vec<Object> {
+    let (places, services): (Vec<&Place>, Vec<&ServiceInfo>) =
+        places.iter().filter_map(|place| Some((place, index.service(&place.service)?))).unzip();
     let mut label_sets: BTreeSet<Labels> = BTreeSet::new();
-    for service in services.iter().filter(|service| !service.headless) {
+    for (place, service) in places.iter().zip(&services).filter(|(_, service)| !service.headless) {
         // With the selector, a pod that the Service has dropped is in it again.
         let listed: Labels = info.labels.clone().into_iter().chain(service.selector.clone()).collect();
-        if fleet.service(&service.name).is_some_and(|service| service.spec.settings.across_subsets) {
+        if place.across_subsets {
             let others = index.subsets(&service.name).filter(|subset| !selects(subset, &listed));
             let disguised = others.map(|subset| listed.clone().into_iter().chain(subset.clone()).collect::<Labels>());
             label_sets.extend(disguised.filter(|labels| selects(&service.selector, labels)));
         }
-        if pod.is_leaving(&service.name) {
+        if place.leaving {
             label_sets.insert(listed);
         }
     }

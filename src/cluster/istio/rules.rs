@@ -1,20 +1,32 @@
 //! DestinationRules: a Service's hash key and its subsets.
 
+mod resolve;
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Host, full_host};
+use self::resolve::Merged;
+pub(crate) use self::resolve::Resolver;
+use super::{DEFAULT_ROOT_NAMESPACE, Host};
 use crate::cluster::Labels;
 use crate::drain::model::{GeneratedCookie, Name};
 use crate::session::carrier::Carrier;
-use crate::session::time::parse_duration;
+use crate::session::time::{Time, parse_duration};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     pub host: Host,
+    written_host: String,
     namespace: String,
+    created: Time,
+    /// Namespaces, `.` or `*`. Empty means every namespace.
+    export_to: BTreeSet<String>,
+    /// The callers that it is limited to.
+    selector: Option<Labels>,
     policy: Value,
     subsets: Vec<Subset>,
 }
@@ -38,42 +50,69 @@ pub struct Balancing {
 
 impl Rule {
     pub fn parse(namespace: &str, spec: &Value) -> Option<Self> {
+        let host = spec["host"].as_str()?;
+        let selector = spec.get("workloadSelector").filter(|selector| selector.is_object());
+        let selector = selector.map(|selector| Labels::deserialize(&selector["matchLabels"]).unwrap_or_default());
+        let export_to = match selector {
+            Some(_) => [resolve::OWN_NAMESPACE.into()].into(),
+            None => BTreeSet::deserialize(&spec["exportTo"]).unwrap_or_default(),
+        };
         Some(Self {
-            host: Host::parse(spec["host"].as_str()?, namespace),
+            host: Host::parse(host, namespace),
+            written_host: host.into(),
             namespace: namespace.into(),
+            created: Time::default(),
+            export_to,
+            selector,
             policy: spec["trafficPolicy"].clone(),
-            subsets: serde_json::from_value(spec["subsets"].clone()).unwrap_or_default(),
+            subsets: Vec::deserialize(&spec["subsets"]).unwrap_or_default(),
         })
     }
 
-    /// How closely it names `service`; more is closer.
-    fn closeness(&self, service: &Name, domain: &str) -> Option<usize> {
-        match &self.host {
-            Host::Service(name) => (name == service).then_some(usize::MAX),
-            Host::Other(host) => {
-                host.strip_prefix('*').filter(|end| full_host(service, domain).ends_with(end)).map(str::len)
-            }
-        }
+    /// Where rules for one host disagree, the oldest wins.
+    pub(crate) fn created_at(self, created: Time) -> Self {
+        Self { created, ..self }
     }
 }
 
 impl Balancing {
+    /// In a mesh whose root namespace is `istio-system`.
     pub fn of<'a>(service: &Name, ports: &[u16], domain: &str, rules: impl Iterator<Item = &'a Rule>) -> Self {
-        let mut rules: Vec<(usize, &Rule)> =
-            rules.filter_map(|rule| Some((rule.closeness(service, domain)?, rule))).collect();
-        let closest = rules.iter().map(|(closeness, _)| *closeness).max();
-        rules.retain(|(closeness, _)| Some(*closeness) == closest);
-        // Callers elsewhere may have rules of their own. The Service's own namespace speaks for most.
-        rules.sort_by_key(|(_, rule)| rule.namespace != service.namespace);
+        Self::of_service(&Resolver::new(service, domain, DEFAULT_ROOT_NAMESPACE, rules), ports)
+    }
 
-        let mut balancing = Self::default();
-        let policy =
-            rules.iter().map(|(_, rule)| &rule.policy).find(|policy| !policy.is_null()).unwrap_or(&Value::Null);
+    /// What the rules of the Service's namespace and of the root namespace say. No other namespace has a say.
+    ///
+    /// Those rules may differ from caller to caller, and a Service has one session key. It is that of the first
+    /// caller that has one, and the subsets are those of all.
+    pub(crate) fn of_service(resolver: &Resolver<'_>, ports: &[u16]) -> Self {
+        let callers: Vec<Self> = resolver.for_usual_callers().map(|rule| Self::of_rule(&rule, ports)).collect();
+        let chosen = callers.iter().find(|caller| !caller.keys.is_empty()).or(callers.first());
+        let mut balancing = chosen.cloned().unwrap_or_default();
+        for caller in callers {
+            if caller.keys == balancing.keys {
+                balancing.hashed.extend(caller.hashed);
+            }
+            for (name, labels) in caller.subsets {
+                balancing.subsets.entry(name).or_insert(labels);
+            }
+        }
+        balancing
+    }
+
+    /// How the proxies that `rule` is meant for balance the Service. `None` if it is for another host.
+    pub(crate) fn of_callers_under(rule: &Rule, resolver: &Resolver<'_>, ports: &[u16]) -> Option<Self> {
+        Some(Self::of_rule(&resolver.for_callers_under(rule)?, ports))
+    }
+
+    fn of_rule(rule: &Merged<'_>, ports: &[u16]) -> Self {
+        let subsets = rule.subsets.iter().map(|subset| (subset.name.clone(), subset.labels.clone())).collect();
+        let mut balancing = Self { subsets, ..Self::default() };
         for &port in ports {
-            balancing.add(port, "", balancer(policy, port));
-            for subset in rules.iter().flat_map(|(_, rule)| &rule.subsets) {
-                balancing.subsets.entry(subset.name.clone()).or_insert_with(|| subset.labels.clone());
-                balancing.add(port, &subset.name, balancer(&subset.traffic_policy, port).or(balancer(policy, port)));
+            let common = balancer(rule.policy, port);
+            balancing.add(port, "", common);
+            for subset in &rule.subsets {
+                balancing.add(port, &subset.name, balancer(&subset.traffic_policy, port).or(common));
             }
         }
         balancing
@@ -117,41 +156,4 @@ fn generated_cookie(cookie: &Value) -> Option<GeneratedCookie> {
         path: text(&cookie["path"]),
         attributes: attributes.map(|attribute| (text(&attribute["name"]), text(&attribute["value"]))).collect(),
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    fn balancing(specs: &[Value]) -> Balancing {
-        let rules: Vec<Rule> = specs.iter().map(|spec| Rule::parse("shop", spec).unwrap()).collect();
-        Balancing::of(&"shop/chat".into(), &[80, 81], "cluster.local", rules.iter())
-    }
-
-    fn hash(key: Value) -> Value {
-        json!({ "loadBalancer": { "consistentHash": key } })
-    }
-
-    #[test]
-    fn the_closest_host_wins() {
-        let wild =
-            json!({ "host": "*.shop.svc.cluster.local", "trafficPolicy": hash(json!({ "httpHeaderName": "X-User" })) });
-        assert_eq!(balancing(std::slice::from_ref(&wild)).keys, [Carrier::Header("x-user".into())]);
-        for host in ["chat", "chat.shop.svc.cluster.local"] {
-            assert_eq!(balancing(&[wild.clone(), json!({ "host": host })]), Balancing::default());
-        }
-    }
-
-    #[test]
-    fn ports_and_subsets_override_the_policy() {
-        let mut policy = hash(json!({ "httpCookie": { "name": "lb", "ttl": "0s" } }));
-        policy["portLevelSettings"] = json!([{ "port": { "number": 81 } }]);
-        let subsets =
-            json!([{ "name": "v1" }, { "name": "v2", "trafficPolicy": { "loadBalancer": { "simple": "RANDOM" } } }]);
-        let found = balancing(&[json!({ "host": "chat", "trafficPolicy": policy, "subsets": subsets })]);
-        assert_eq!(found.hashed, [(80, "".into()), (80, "v1".into())].into());
-        assert_eq!(found.generated_cookie.unwrap().name, "lb");
-    }
 }

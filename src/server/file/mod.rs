@@ -1,5 +1,6 @@
 //! The services file, which stands in for Kubernetes.
 
+mod anchors;
 pub mod parse;
 pub(super) mod probe;
 pub(super) mod watch;

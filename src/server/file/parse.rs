@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use serde_saphyr::Spanned;
 
+use super::anchors::{MAX_NODES, TooLarge, fields_with_anchors};
 use super::yaml::{Node, Value};
 use crate::drain::model::{Health, Membership, Name, PodSpec, Port, Protocol, ServiceSpec};
 use crate::session::id::PodUid;
@@ -27,7 +28,13 @@ pub struct BadFile {
 }
 
 pub fn parse(bytes: &[u8]) -> Result<Services, BadFile> {
-    let root = read_yaml(&decode(bytes)?)?;
+    let text = decode(bytes)?;
+    let anchored = fields_with_anchors(&text).map_err(|TooLarge { line, column }| {
+        let problem =
+            format!("has more than {MAX_NODES} values with its aliases written out; list fewer, or split the file");
+        BadFile { line, column, problem }
+    })?;
+    let root = read_yaml(&text)?;
     // An editor that empties the file before it writes must not drain every endpoint.
     let missing = || bad(&root, "services: is missing; list the services under it, or write `services: []` for none");
     if matches!(root.value, Value::Null) {
@@ -37,6 +44,8 @@ pub fn parse(bytes: &[u8]) -> Result<Services, BadFile> {
     for (key, node) in map(&root, "the file")? {
         match normal(key).as_str() {
             "services" => list = Some(items(node, "services")?),
+            // Values for services to share. Compose files name such fields `x-...`.
+            other if other.starts_with("x-") || anchored.contains(&key.value) => {}
             other => {
                 return Err(bad(key, format!("{}: is not a field; {}", excerpt(other), suggest(other, &["services"]))));
             }
@@ -89,7 +98,7 @@ impl Services {
             ));
         }
         let name = Name::new("", name);
-        self.add_endpoints(&name, endpoints)?;
+        self.add_endpoints(&name, &endpoints)?;
         self.services.push(ServiceSpec {
             name,
             hashed: settings.is_hashable().then_some((0, String::new())).into_iter().collect(),
@@ -100,7 +109,7 @@ impl Services {
         Ok(())
     }
 
-    fn add_endpoints(&mut self, service: &Name, endpoints: &[Node]) -> Result<(), BadFile> {
+    fn add_endpoints(&mut self, service: &Name, endpoints: &[&Node]) -> Result<(), BadFile> {
         let (mut names, mut addresses) = (BTreeSet::new(), BTreeSet::new());
         for node in endpoints {
             let unnamed = format!("service {service}: an endpoint");
@@ -158,7 +167,20 @@ fn decode(bytes: &[u8]) -> Result<String, BadFile> {
 }
 
 fn read_yaml(text: &str) -> Result<Node, BadFile> {
-    serde_saphyr::from_str(text).map_err(|error| {
+    // The size is already known to be within bounds. The defaults would refuse a file for merely using an anchor often.
+    let options = serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            enforce_alias_anchor_ratio: false,
+            max_aliases: MAX_NODES,
+            max_anchors: MAX_NODES,
+            max_merge_keys: MAX_NODES,
+            max_nodes: MAX_NODES,
+            max_events: 4 * MAX_NODES,
+            max_recorded_anchor_events: 4 * MAX_NODES,
+        },
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 2 * MAX_NODES },
+    };
+    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
         let (line, column) = error.location().map_or((1, 1), |at| (at.line().max(1), at.column().max(1)));
         let cause = error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter);
         let cause: String =
@@ -187,10 +209,18 @@ fn map<'a>(node: &'a Node, object: &str) -> Result<&'a [(Spanned<String>, Node)]
     }
 }
 
-fn items<'a>(node: &'a Node, field: &str) -> Result<&'a [Node], BadFile> {
+fn items<'a>(node: &'a Node, field: &str) -> Result<Vec<&'a Node>, BadFile> {
     match &node.value {
-        Value::List(items) => Ok(items),
+        Value::List(_) => Ok(flattened(node)),
         _ => Err(bad(node, format!("{field}: is not a list; start each item with `- `, or write [] for none"))),
+    }
+}
+
+/// YAML cannot join lists, so a list in a list stands for its items: `[*shared, one-more]`.
+fn flattened(node: &Node) -> Vec<&Node> {
+    match &node.value {
+        Value::List(items) => items.iter().flat_map(flattened).collect(),
+        _ => vec![node],
     }
 }
 
@@ -203,11 +233,8 @@ fn text<'a>(node: &'a Node, field: &str) -> Result<&'a str, BadFile> {
 }
 
 fn text_or_list(node: &Node, field: &str) -> Result<String, BadFile> {
-    match &node.value {
-        Value::List(items) if items.is_empty() => Ok("none".into()),
-        Value::List(items) => Ok(items.iter().map(|item| text(item, field)).collect::<Result<Vec<_>, _>>()?.join(", ")),
-        _ => text(node, field).map(str::to_owned),
-    }
+    let items = flattened(node).into_iter().map(|item| text(item, field)).collect::<Result<Vec<_>, _>>()?;
+    Ok(if items.is_empty() { "none".into() } else { items.join(", ") })
 }
 
 fn name_in<'a>(
@@ -271,6 +298,63 @@ services:
         ] {
             assert_eq!(parse(&bytes).unwrap(), expected);
         }
+    }
+
+    /// `count` services, each with `fields` besides its name and listener.
+    fn many(count: usize, fields: &str) -> String {
+        let service = |n: usize| format!("  - {{ name: s{n}, listen: 127.0.0.1:{}, {fields} }}\n", 10_000 + n);
+        format!("services:\n{}", (0..count).map(service).collect::<String>())
+    }
+
+    #[test]
+    fn a_file_is_read_however_it_shares_its_values() {
+        let (a, b) = ("{ name: 007, address: 127.0.0.1:8001 }", "{ name: b, address: 127.0.0.1:8002 }");
+        let written_out = many(300, &format!("session: [header:a, cookie:b], idle-timeout: 90, endpoints: [{a}, {b}]"));
+        let expected = parse(written_out.as_bytes()).unwrap();
+        let common = format!("session: [header:a, cookie:b], endpoints: [{a}, {b}]");
+        for (definitions, fields) in [
+            (format!("defaults: &all {{ {common}, idle-timeout: 90 }}"), "<<: *all"),
+            (format!("x-unused: 1\nx-all: &all {{ {common}, idle-timeout: 5 }}"), "idle-timeout: 90, <<: *all"),
+            (format!("shared:\n  - &one {{ {common} }}\n  - &two {{ idle-timeout: 90 }}"), "<<: [*one, *two]"),
+            (format!(".base: &base {{ {common} }}\n.all: &all {{ <<: *base, idle-timeout: 90 }}"), "<<: *all"),
+            (
+                format!("pools:\n  blue: &blue [{a}]\n  b: &b {b}\nidle: &idle 90\nids: &ids [header:a]"),
+                "session: [*ids, cookie:b], idle-timeout: *idle, endpoints: [*blue, *b]",
+            ),
+        ] {
+            let file = format!("{definitions}\n{}", many(300, fields));
+            assert_eq!(parse(file.as_bytes()).unwrap(), expected, "{definitions}");
+        }
+
+        let copy =
+            FILE.replace("- name: chat", "- &chat\n    name: chat") + "  - { <<: *chat, name: b, listen: 127.0.0.1:1 }";
+        let file = parse(copy.as_bytes()).unwrap();
+        assert!(file.services[0].settings == file.services[1].settings && file.services[1].name.name == "b");
+        assert_eq!(file.pods.values().map(|pod| pod.services.len()).collect::<Vec<_>>(), [2, 2]);
+    }
+
+    #[test]
+    fn hundreds_of_services_can_share_a_long_list_of_endpoints() {
+        let pool: String = (1..=200).map(|n| format!("  - {{ name: e{n}, address: 10.0.0.{n}:80 }}\n")).collect();
+        let file = parse(format!("pool: &pool\n{pool}{}", many(300, "endpoints: *pool")).as_bytes()).unwrap();
+        assert!(file.pods.len() == 200 && file.pods.values().all(|pod| pod.services.len() == 300));
+    }
+
+    #[test]
+    fn a_top_level_field_that_nothing_can_refer_to_is_a_mistake() {
+        let error = error("services:", "pool: &pool []\ndefaults: { idle-timeout: 5 }\nservices: &all");
+        assert!(error.starts_with("line 2, column 1: \"defaults\": is not a field"), "{error}");
+    }
+
+    #[test]
+    fn an_alias_bomb_is_refused_before_it_is_expanded() {
+        for (start, end) in [("[", "]"), ("{ <<: [", "] }")] {
+            let level = |n: usize| format!("a{n}: &a{n} {start}{}{end}\n", vec![format!("*a{}", n - 1); 10].join(", "));
+            let bomb = format!("a0: &a0 {{ k: v }}\n{}services: []\n", (1..30).map(level).collect::<String>());
+            let error = parse(bomb.as_bytes()).unwrap_err().to_string();
+            assert!(error.starts_with("line 7, ") && error.contains("more than 1000000 values"), "{error}");
+        }
+        assert!(parse(b"services: &loop [*loop]").is_err());
     }
 
     #[test]
