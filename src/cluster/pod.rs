@@ -36,6 +36,8 @@ pub struct PodInfo {
     /// `None` unless a ReplicaSet owns it, since nothing else heeds the cost.
     pub cost: Option<Cost>,
     apps: Vec<AppContainer>,
+    /// It is not ready, but has been since its containers started, and so may have sessions.
+    pub(crate) lost_readiness: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -62,6 +64,11 @@ impl From<&Pod> for PodInfo {
             .annotations()
             .get(HOOK_ANNOTATION)
             .filter(|_| init.iter().any(|container| container.name == INIT_CONTAINER));
+        let readiness = status.conditions.iter().flatten().find(|condition| condition.type_ == "Ready");
+        let ready = readiness.is_some_and(|condition| condition.status == "True");
+        let readiness_changed = readiness.and_then(|condition| condition.last_transition_time.as_ref());
+        let states = status.container_statuses.iter().flatten().filter_map(|status| status.state.as_ref());
+        let running_since = states.filter_map(|state| state.running.as_ref()?.started_at.as_ref()).min();
         Self {
             name: name_of(pod),
             uid: pod.uid().unwrap_or_default().as_str().into(),
@@ -70,11 +77,9 @@ impl From<&Pod> for PodInfo {
             node: spec.node_name,
             service_account: spec.service_account_name.unwrap_or_else(|| "default".into()),
             named_ports: ports.filter_map(|port| Some((port.name.clone()?, port.container_port as u16))).collect(),
-            ready: status
-                .conditions
-                .iter()
-                .flatten()
-                .any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+            ready,
+            lost_readiness: !ready
+                && readiness_changed.zip(running_since).is_some_and(|(changed, since)| changed > since),
             finished: matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")),
             started: status.start_time.as_ref().map(|time| time.0.into()),
             deletion: pod.metadata.deletion_timestamp.as_ref().map(|time| Deletion { kill_at: time.0.into() }),

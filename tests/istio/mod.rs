@@ -3,3 +3,4 @@
 mod canary;
 mod routes;
 mod tenants;
+mod unready;

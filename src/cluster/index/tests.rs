@@ -153,6 +153,24 @@ fn a_draining_pod_has_an_overlay_until_it_has_finished() {
 }
 
 #[test]
+fn a_pod_that_has_lost_its_readiness_has_an_overlay_unless_ztunnel_runs() {
+    let unready_since = |time: &str| {
+        let app = json!({ "name": "app", "state": { "running": { "startedAt": THEN } }, "image": "", "imageID": "", "ready": false, "restartCount": 0 });
+        json!({ "status": { "conditions": [{ "type": "Ready", "status": "False", "lastTransitionTime": time }], "containerStatuses": [app] } })
+    };
+    let mut world = World::new();
+    world.service(json!({}));
+    world.pod(unready_since(THEN));
+    assert!(world.entries().is_empty(), "a pod that is starting has no sessions");
+    world.pod(unready_since("2027-01-15T09:00:00Z"));
+    assert_eq!(world.entries()[0]["spec"]["labels"]["istio.io/draining"], "drainkeeper");
+    for (namespace, entries) in [("other", 1), ("istio-system", 0)] {
+        world.pod(json!({ "metadata": { "namespace": namespace, "uid": namespace, "labels": { "app": "ztunnel" } } }));
+        assert_eq!(world.entries().len(), entries);
+    }
+}
+
+#[test]
 fn a_port_that_only_a_headless_service_exposes_rules_the_overlay_out() {
     let mut world = World::new();
     world.service(json!({}));

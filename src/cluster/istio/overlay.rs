@@ -59,7 +59,9 @@ pub(crate) fn entries_for(index: &Index, places: &[Place], info: &PodInfo) -> Ve
             let disguised = others.map(|subset| listed.clone().into_iter().chain(subset.clone()).collect::<Labels>());
             label_sets.extend(disguised.filter(|labels| selects(&service.selector, labels)));
         }
-        if place.leaving {
+        // Through Istio 1.30, istiod drops an unready pod, whose sessions should outlast a lapse. But ztunnel takes
+        // every entry for a healthy pod, and would send it new connections.
+        if place.leaving || (info.lost_readiness && !index.has_ztunnel()) {
             label_sets.insert(listed);
         }
     }
