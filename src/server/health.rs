@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::extract::State;
@@ -10,25 +11,35 @@ use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
+use tokio::sync::oneshot;
 
+use super::http::{Limits, Port, PortMetrics, raise_open_files};
 use super::metrics;
 use crate::store::keeper::Keeper;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+/// After a scrape, the next waits this many times as long as it took. Scrapes then take at most a fifth of a core, and
+/// of the fleet's lock, however many callers there are.
+const REST_AFTER_SCRAPE: u32 = 4;
+/// A scrape that was slow only because the process stood still must not delay the next for long.
+const LONGEST_REST: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
 pub struct Health {
     /// What the process is still waiting for. The readiness probe names them.
     pending: Arc<Mutex<BTreeSet<&'static str>>>,
     keeper: Arc<OnceLock<Keeper>>,
-    /// The lifecycle modules' metrics.
+    /// The metrics that are not read off the fleet, such as those of the lifecycle modules.
     pub modules: Arc<Mutex<Registry>>,
+    ports: PortMetrics,
+    scrape_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Default for Health {
     fn default() -> Self {
-        let modules = Arc::new(Mutex::new(Registry::with_prefix(metrics::PREFIX)));
-        Self { pending: Arc::default(), keeper: Arc::default(), modules }
+        let mut registry = Registry::with_prefix(metrics::PREFIX);
+        let (ports, modules) = (PortMetrics::register(&mut registry), Arc::new(Mutex::new(registry)));
+        Self { pending: Arc::default(), keeper: Arc::default(), modules, ports, scrape_turn: Arc::default() }
     }
 }
 
@@ -44,6 +55,23 @@ impl Health {
     pub fn watch(&self, keeper: Keeper) {
         let _ = self.keeper.set(keeper);
     }
+
+    /// A port whose connections and refusals show in the metrics.
+    pub fn port(&self, limits: Limits) -> Port {
+        self.ports.port(limits.within(raise_open_files()))
+    }
+
+    /// One at a time, and off the threads that answer the probes.
+    async fn scrape(self) -> Option<String> {
+        let (turn, (sender, page)) = (self.scrape_turn.clone().lock_owned().await, oneshot::channel());
+        tokio::task::spawn_blocking(move || {
+            let started = Instant::now();
+            let _ = sender.send(metrics::render(self.keeper.get(), &self.modules.lock()));
+            std::thread::sleep(LONGEST_REST.min(started.elapsed() * REST_AFTER_SCRAPE));
+            drop(turn);
+        });
+        page.await.ok()
+    }
 }
 
 pub fn router(health: Health) -> Router {
@@ -57,7 +85,7 @@ pub fn router(health: Health) -> Router {
             pending => (StatusCode::SERVICE_UNAVAILABLE, format!("waiting for: {pending}\n")),
         };
     let metrics = async |State(health): State<Health>| {
-        ([(CONTENT_TYPE, OPEN_METRICS)], metrics::render(health.keeper.get(), &health.modules.lock()))
+        health.scrape().await.map(|page| ([(CONTENT_TYPE, OPEN_METRICS)], page)).ok_or(StatusCode::SERVICE_UNAVAILABLE)
     };
     Router::new()
         .route("/healthz", get(alive))

@@ -1,19 +1,21 @@
-//! Serves HTTP/1.1 and HTTP/2 on one port, with or without TLS.
+//! Serves HTTP/1.1 and HTTP/2 on one port, with or without TLS, and within the port's limits.
 
-use std::convert::Infallible;
-use std::net::SocketAddr;
+mod limits;
+mod port;
+mod quota;
+mod requests;
+#[cfg(test)]
+mod tests;
+
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread::available_parallelism;
 use std::time::Duration;
 
 use anyhow::Context;
 use axum::Router;
-use axum::response::Response;
 use futures::FutureExt;
-use futures::future::BoxFuture;
-use http::Request;
-use hyper::body::Incoming;
-use hyper::service::Service;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use rustls::ServerConfig;
@@ -21,16 +23,27 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, LocalPoolHandle};
-use tower::ServiceExt;
 
-use crate::envoy::ext_proc::{self, Processor};
+use self::limits::MAX_HEADER_BYTES;
+pub use self::limits::{Limits, raise_open_files};
+use self::port::Refusal;
+pub use self::port::{Port, PortMetrics};
+use self::quota::{Excess, Permit};
+pub use self::requests::peer_address;
+use self::requests::{Connection, Handler};
+use super::sparingly::Sparingly;
+use crate::envoy::ext_proc::Processor;
 
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// More would only wait for the fleet's lock.
 const MAX_THREADS: usize = 8;
+/// hyper stops reading a request's headers here. It is above our own limit so that we see, and count, most refusals.
+const HEADER_BUFFER_BYTES: usize = 2 * MAX_HEADER_BYTES;
+/// What an HTTP/2 caller that is not a proxy can make us buffer: on each connection, and for each response.
+const HTTP2_BUFFER_BYTES: u32 = 64 << 10;
 
 /// The TLS settings of the moment. While there are none, connections are closed.
 pub type Tls = watch::Receiver<Option<Arc<ServerConfig>>>;
@@ -54,22 +67,10 @@ impl From<Router> for Site {
     }
 }
 
-impl Service<Request<Incoming>> for Site {
-    type Response = Response;
-    type Error = Infallible;
-    type Future = BoxFuture<'static, Result<Response, Infallible>>;
-
-    fn call(&self, request: Request<Incoming>) -> Self::Future {
-        match self.processor.as_ref().filter(|_| request.uri().path() == ext_proc::METHOD) {
-            Some(processor) => processor.clone().process(request.into_body()).map(Ok).boxed(),
-            None => self.router.clone().oneshot(request).boxed(),
-        }
-    }
-}
-
 /// Once `closing`, it takes no new connection or request, and finishes those that it has.
 pub async fn serve(
     listener: TcpListener,
+    port: Port,
     tls: Option<Tls>,
     site: Site,
     closing: CancellationToken,
@@ -78,13 +79,14 @@ pub async fn serve(
     // other thread, which halves the CPU that a question costs.
     let threads = available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
     let threads = site.processor.is_some().then(|| LocalPoolHandle::new(threads));
-    let mut connections = JoinSet::new();
+    let (port, mut connections) = (Arc::new(port), JoinSet::new());
+    let (errors, gaps) = (Sparingly::default(), Sparingly::default());
     while let Some(accepted) = closing.run_until_cancelled(listener.accept()).await {
-        let stream = match accepted.and_then(|(stream, _)| stream.into_std()) {
-            Ok(stream) => stream,
+        let (stream, peer) = match accepted.and_then(|(stream, peer)| Ok((stream.into_std()?, peer.ip()))) {
+            Ok((stream, peer)) => (stream, peer.to_canonical()),
             Err(error) => {
-                tracing::warn!("cannot accept a connection: {error}");
-                tokio::time::sleep(Duration::from_millis(100)).await;
+                errors.run(|| tracing::warn!(port = port.limits.name, "cannot accept a connection: {error}"));
+                sleep(Duration::from_millis(100)).await;
                 continue;
             }
         };
@@ -93,57 +95,115 @@ pub async fn serve(
         if tls.is_some() && config.is_none() {
             continue;
         }
-        let connection = greet(stream, config, site.clone(), closing.clone());
+        let (permit, handshake_to_do) = match admit(&port, peer, config) {
+            Ok(admitted) => admitted,
+            Err(refusal) => {
+                // A proxy that finds the port full routes without us. A peer that is only over its own share causes
+                // no gap, or any one pod could hold every drain.
+                if let (Refusal::Connections, Some(processor)) = (port.record(peer, refusal), &site.processor) {
+                    gaps.run(|| processor.keeper.update(|fleet, now| fleet.note_gap(now, now)));
+                }
+                continue;
+            }
+        };
+        let connection = Connection { port: port.clone(), site: site.clone(), peer, has_sent_a_request: false.into() };
+        let (open, closing) = (port.open.clone(), closing.clone());
+        let work = async move {
+            open.inc();
+            handshake(stream, handshake_to_do, connection.into(), closing).await;
+            drop(permit);
+            open.dec();
+        };
         match &threads {
-            Some(threads) => connections.spawn(AbortOnDropHandle::new(threads.spawn_pinned(|| connection)).map(drop)),
-            None => connections.spawn(connection),
+            Some(threads) => connections.spawn(AbortOnDropHandle::new(threads.spawn_pinned(|| work)).map(drop)),
+            None => connections.spawn(work),
         };
     }
     drop(listener);
     std::future::pending().await
 }
 
-/// The socket joins the runtime that this runs on.
-async fn greet(stream: std::net::TcpStream, tls: Option<Arc<ServerConfig>>, site: Site, closing: CancellationToken) {
+/// A TLS handshake that may go ahead.
+type Handshake = (Arc<ServerConfig>, Permit);
+
+/// Takes a new connection's part of the port's quotas.
+fn admit(port: &Port, peer: IpAddr, tls: Option<Arc<ServerConfig>>) -> Result<(Permit, Option<Handshake>), Refusal> {
+    let permit = port.connections.take_one(peer).map_err(|excess| match excess {
+        Excess::Total => Refusal::Connections,
+        Excess::Peer => Refusal::PeerConnections,
+    })?;
+    let handshake = tls.map(|config| port.handshakes.take_one(peer).map(|permit| (config, permit)));
+    Ok((permit, handshake.transpose().map_err(|_| Refusal::Handshakes)?))
+}
+
+/// Does the TLS handshake, if there is one, and then serves. The socket joins the runtime that this runs on.
+async fn handshake(
+    stream: std::net::TcpStream,
+    tls: Option<Handshake>,
+    connection: Arc<Connection>,
+    closing: CancellationToken,
+) {
     let Ok(stream) = TcpStream::from_std(stream) else { return };
     let _ = stream.set_nodelay(true);
-    let Some(config) = tls else { return converse(stream, site, closing).await };
-    match tokio::time::timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(stream)).await {
-        Ok(Ok(stream)) => converse(stream, site, closing).await,
+    let Some((config, permit)) = tls else { return serve_connection(stream, connection, closing).await };
+    let secured = timeout(connection.port.limits.deadline, TlsAcceptor::from(config).accept(stream)).await;
+    drop(permit);
+    match secured {
+        Ok(Ok(stream)) => serve_connection(stream, connection, closing).await,
         Ok(Err(error)) => tracing::debug!("TLS handshake failed: {error}"),
-        Err(_) => {}
+        Err(_) => _ = connection.refuse(Refusal::SlowHandshake),
     }
 }
 
-async fn converse(
+async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    site: Site,
+    connection: Arc<Connection>,
     closing: CancellationToken,
 ) {
-    let mut builder = Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new());
-    builder
-        .http2()
-        .timer(TokioTimer::new())
-        .auto_date_header(false)
-        // A proxy holds one stream for each of its open requests.
-        .max_concurrent_streams(None)
-        // After a pause Envoy resets its timed-out streams in a burst. Closing the connection for that, as the
-        // default does, would lose track of all the others.
-        .max_pending_accept_reset_streams(100_000)
-        .max_local_error_reset_streams(None)
-        // The streams of a proxy that vanished must not hold a pod.
-        .keep_alive_interval(Duration::from_secs(30))
-        .keep_alive_timeout(Duration::from_secs(20));
-    let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), site));
-    let ended = match closing.run_until_cancelled(connection.as_mut()).await {
-        Some(ended) => ended,
-        None => {
-            connection.as_mut().graceful_shutdown();
-            connection.await
+    let builder = builder(&connection.port.limits, connection.site.processor.is_some());
+    let mut serving = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), Handler(connection.clone())));
+    // hyper has no deadline for the first bytes, by which it tells the protocols apart, or for HTTP/2's first request.
+    let stayed_silent = async {
+        sleep(connection.port.limits.deadline).await;
+        if connection.has_sent_a_request.load(Ordering::Relaxed) {
+            std::future::pending().await
         }
     };
+    let ended = tokio::select! {
+        biased;
+        ended = serving.as_mut() => ended,
+        () = closing.cancelled() => {
+            serving.as_mut().graceful_shutdown();
+            serving.await
+        }
+        () = stayed_silent => Err(connection.refuse(Refusal::SlowRequest).into()),
+    };
     if let Err(error) = ended {
+        if error.downcast_ref::<hyper::Error>().is_some_and(hyper::Error::is_parse_too_large) {
+            connection.refuse(Refusal::LargeHeaders);
+        }
         tracing::debug!("a connection ended: {error}");
     }
+}
+
+fn builder(limits: &Limits, is_for_proxies: bool) -> Builder<TokioExecutor> {
+    let mut builder = Builder::new(TokioExecutor::new());
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(limits.idle).max_buf_size(HEADER_BUFFER_BYTES);
+    let mut http2 = builder.http2();
+    http2
+        .timer(TokioTimer::new())
+        .auto_date_header(false)
+        .max_concurrent_streams(limits.streams)
+        .max_header_list_size(HEADER_BUFFER_BYTES as u32)
+        // The streams of a proxy that vanished must not hold a pod. This also ends a caller that stops in mid-frame.
+        .keep_alive_interval(Duration::from_secs(30))
+        .keep_alive_timeout(Duration::from_secs(20));
+    if is_for_proxies {
+        // After a pause Envoy resets its timed-out streams in a burst. Closing the connection for that, as the
+        // default does, would lose track of all the others.
+        http2.max_pending_accept_reset_streams(100_000).max_local_error_reset_streams(None);
+    } else {
+        http2.initial_connection_window_size(HTTP2_BUFFER_BYTES).max_send_buf_size(HTTP2_BUFFER_BYTES as usize);
+    }
+    builder
 }

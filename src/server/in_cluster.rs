@@ -16,6 +16,7 @@ use super::access::Access;
 use super::certificates::Certificates;
 use super::following::{Watcher, announce};
 use super::health::{self, Health};
+use super::http::Limits;
 use super::tasks::Tasks;
 use super::{Audience, Running, Store, grpc, hooks, http, open_keeper};
 use crate::cluster::authority::Authority;
@@ -70,8 +71,8 @@ pub async fn start(mut options: Options, policy: Policy) -> anyhow::Result<Runni
 
     let (mut tasks, health, closing) = (Tasks::default(), Health::default(), CancellationToken::new());
     ["certificates", "store", "watches", "listeners"].into_iter().for_each(|what| health.wait_for(what));
-    let probes = health::router(health.clone());
-    tasks.spawn("health server", http::serve(bind(HEALTH_PORT).await?, None, probes.into(), CancellationToken::new()));
+    let (listener, probes) = (bind(HEALTH_PORT).await?, health::router(health.clone()).into());
+    tasks.spawn("health server", http::serve(listener, health.port(Limits::HEALTH), None, probes, Default::default()));
 
     let authority = Authority::generate()?.settle(&client, &namespace).await?;
     let server_name = format!("{US}.{namespace}.svc");
@@ -143,28 +144,21 @@ pub async fn start(mut options: Options, policy: Policy) -> anyhow::Result<Runni
     let api = grpc(&keeper, &[Audience::Operators(&Access::rbac(client.clone(), keeper.clone()))]).await?;
     let open =
         webhooks.merge(admission::router(index.clone(), injector)).merge(hooks::router(client, index, keeper.clone()));
+    let open = open.fallback_service(api.router.clone());
+    let proxies = async |kind| grpc(&keeper, &[Audience::Proxies(kind)]).await;
     let local = http::bind(options.api, "--listen").await?;
     let address = local.local_addr()?;
     let mut listeners = vec![
-        ("webhook server", bind(WEBHOOK_PORT).await?, Some(open_tls), open.fallback_service(api.router.clone()).into()),
-        (
-            "mesh server",
-            bind(MESH_PORT).await?,
-            Some(mesh_tls),
-            grpc(&keeper, &[Audience::Proxies(Proxies::Mesh)]).await?,
-        ),
-        ("API server", local, None, api),
+        ("webhook server", bind(WEBHOOK_PORT).await?, Limits::WEBHOOK, Some(open_tls), open.into()),
+        ("mesh server", bind(MESH_PORT).await?, Limits::MESH, Some(mesh_tls), proxies(Proxies::Mesh).await?),
+        ("API server", local, Limits::API, None, api),
     ];
     if options.plain_envoy {
-        listeners.push((
-            "xDS server",
-            bind(PLAIN_PORT).await?,
-            None,
-            grpc(&keeper, &[Audience::Proxies(Proxies::Plain)]).await?,
-        ));
+        let site = proxies(Proxies::Plain).await?;
+        listeners.push(("xDS server", bind(PLAIN_PORT).await?, Limits::PLAIN_ENVOY, None, site));
     }
-    for (name, listener, tls, site) in listeners {
-        tasks.spawn(name, http::serve(listener, tls, site, closing.clone()));
+    for (name, listener, limits, tls, site) in listeners {
+        tasks.spawn(name, http::serve(listener, health.port(limits), tls, site, closing.clone()));
     }
     health.done("listeners");
     tracing::info!("serving");

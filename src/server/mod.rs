@@ -11,6 +11,7 @@ mod hooks;
 mod http;
 pub mod in_cluster;
 mod metrics;
+mod sparingly;
 pub mod standalone;
 pub mod tasks;
 mod tls;

@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::access::Access;
 use super::health::{self, Health};
+use super::http::Limits;
 use super::tasks::Tasks;
 use super::{Audience, Running, Store, file, grpc, http, open_keeper};
 use crate::drain::fleet::Policy;
@@ -25,8 +26,9 @@ pub async fn start(path: &Path, listen: SocketAddr, store: Store, policy: Policy
     let address = listener.local_addr()?;
     tasks.spawn("clock", keeper.clone().keep_time());
     let mut site = grpc(&keeper, &[Audience::Operators(&Access::Open), Audience::Proxies(Proxies::Plain)]).await?;
+    let port = health.port(Limits::STANDALONE);
     site.router = site.router.merge(health::router(health));
-    tasks.spawn("server", http::serve(listener, None, site, closing.clone()));
+    tasks.spawn("server", http::serve(listener, port, None, site, closing.clone()));
     tracing::info!("serving on {address}");
     Ok(Running { keeper, address, tasks, closing, lame_duck: Duration::ZERO })
 }

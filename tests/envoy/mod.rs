@@ -4,6 +4,7 @@ mod cache;
 mod commands;
 mod crowd;
 mod limits;
+mod listeners;
 mod minting;
 mod outages;
 mod replicas;
