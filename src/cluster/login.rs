@@ -63,6 +63,10 @@ pub async fn identify(client: &Client, bearer: &str, now: Time) -> kube::Result<
 
 /// Whose token this is, if it was issued for our audience. Any other could be one that its holder was only shown.
 pub async fn review(client: &Client, token: &str) -> kube::Result<Option<User>> {
+    // No token has these, but a JWT parser may skip them, and then one valid token would have endless spellings.
+    if token.contains(char::is_whitespace) {
+        return Ok(None);
+    }
     let spec = TokenReviewSpec { token: token.into(), audiences: Some(vec![US.into()]) };
     let review =
         Api::all(client.clone()).create(&PostParams::default(), &TokenReview { spec, ..Default::default() }).await?;

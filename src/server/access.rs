@@ -12,6 +12,8 @@ use parking_lot::Mutex;
 use tonic::Status;
 use tonic::metadata::MetadataMap;
 
+use super::http::peer_address;
+use super::throttle::{self, Throttle, Throttles};
 use crate::cluster::US;
 use crate::cluster::login::{self, User};
 use crate::session::settings::excerpt;
@@ -20,6 +22,7 @@ use crate::store::keeper::{Keeper, now};
 const REMEMBER_USER: Duration = Duration::from_secs(300);
 const REMEMBER_RIGHT: Duration = Duration::from_secs(10);
 const MAX_REMEMBERED: usize = 10_000;
+const MAX_NAMESPACE_BYTES: usize = 63;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Right {
@@ -61,18 +64,25 @@ pub struct Rbac {
     keeper: Keeper,
     users: Memo<blake3::Hash, Arc<User>>,
     rights: Memo<(Arc<User>, Right, String), bool>,
+    /// By the caller's address.
+    token_reviews: Throttle,
+    /// By the user's name.
+    access_reviews: Throttle,
 }
 
 /// Whoever sent a request.
 pub struct Caller(Option<(Arc<Rbac>, Arc<User>)>);
 
 impl Access {
-    pub fn rbac(client: Client, keeper: Keeper) -> Self {
+    /// Each port has its own, so that callers of the one that any pod can reach cannot lock the commands out.
+    pub fn rbac(client: Client, keeper: Keeper, throttles: &Throttles) -> Self {
         Self::Rbac(Arc::new(Rbac {
             client,
             keeper,
             users: Memo::new(REMEMBER_USER),
             rights: Memo::new(REMEMBER_RIGHT),
+            token_reviews: throttles.shared("api_token"),
+            access_reviews: throttles.shared("api_access"),
         }))
     }
 
@@ -90,7 +100,8 @@ impl Access {
         let user = match rbac.users.get(&digest) {
             Some(user) => user,
             None => {
-                let user = login::identify(&rbac.client, bearer, now()).await.map_err(unavailable)?;
+                let (peer, review) = (peer_address(metadata.as_ref()), login::identify(&rbac.client, bearer, now()));
+                let user = rbac.token_reviews.run(peer, review, Option::is_some).await.map_err(no_review)?;
                 rbac.users.put(digest, user.ok_or_else(|| refused("the token is not valid"))?.into())
             }
         };
@@ -103,7 +114,9 @@ impl Caller {
     pub async fn scope(&self, right: Right, namespace: &str) -> Result<Scope, Status> {
         let named = || if namespace.is_empty() { Scope::All } else { Scope::Only([namespace.into()].into()) };
         let Some((rbac, user)) = &self.0 else { return Ok(named()) };
-        if rbac.may(user, right, namespace).await? {
+        // No namespace has a longer name, so only a right in all of them can cover it.
+        let asked = if namespace.len() > MAX_NAMESPACE_BYTES { "" } else { namespace };
+        if rbac.may(user, right, asked, !asked.is_empty()).await? {
             return Ok(named());
         }
         let mut allowed = BTreeSet::new();
@@ -112,7 +125,7 @@ impl Caller {
                 .keeper
                 .read(|fleet, _| fleet.services().map(|service| service.spec.name.namespace.clone()).collect());
             for namespace in known {
-                allowed.extend(rbac.may(user, right, &namespace).await?.then_some(namespace));
+                allowed.extend(rbac.may(user, right, &namespace, false).await?.then_some(namespace));
             }
         }
         if allowed.is_empty() {
@@ -131,7 +144,9 @@ impl Caller {
 }
 
 impl Rbac {
-    async fn may(&self, user: &Arc<User>, right: Right, namespace: &str) -> Result<bool, Status> {
+    /// `is_users_choice` if the user named the namespace. Only then does a denial count against the user, who may
+    /// well have the right in few of those that we try.
+    async fn may(&self, user: &Arc<User>, right: Right, namespace: &str, is_users_choice: bool) -> Result<bool, Status> {
         let question = (user.clone(), right, namespace.to_owned());
         if let Some(allowed) = self.rights.get(&question) {
             return Ok(allowed);
@@ -150,9 +165,12 @@ impl Rbac {
             ..Default::default()
         };
         let review = SubjectAccessReview { spec, ..Default::default() };
-        let review =
-            Api::all(self.client.clone()).create(&PostParams::default(), &review).await.map_err(unavailable)?;
-        Ok(self.rights.put(question, review.status.is_some_and(|status| status.allowed)))
+        let allowed = async {
+            let review = Api::all(self.client.clone()).create(&PostParams::default(), &review).await?;
+            Ok(review.status.is_some_and(|status| status.allowed))
+        };
+        let allowed = self.access_reviews.run(&user.name, allowed, |allowed| *allowed || !is_users_choice);
+        Ok(self.rights.put(question, allowed.await.map_err(no_review)?))
     }
 }
 
@@ -162,8 +180,11 @@ pub fn bearer(field: &str) -> Option<&str> {
     Some(token.trim()).filter(|_| scheme.eq_ignore_ascii_case("bearer"))
 }
 
-fn unavailable(error: kube::Error) -> Status {
-    Status::unavailable(format!("the API server cannot say who you are or what you may do: {error}"))
+fn no_review(error: throttle::Error) -> Status {
+    match error {
+        throttle::Error::Throttled => Status::resource_exhausted(error.to_string()),
+        _ => Status::unavailable(format!("the API server cannot say who you are or what you may do: {error}")),
+    }
 }
 
 struct Memo<K, V> {
@@ -187,5 +208,48 @@ impl<K: Eq + Hash, V: Clone> Memo<K, V> {
         }
         entries.insert(key, (Instant::now(), value.clone()));
         value
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tonic::Code;
+
+    use super::*;
+    use crate::drain::model::{Name, ServiceSpec};
+    use crate::server::mock_reviews::MockReviews;
+
+    async fn scope(access: &Access, peer: &str, token: &str, namespace: &str) -> Result<Scope, Code> {
+        let mut metadata = MetadataMap::new();
+        metadata.insert("authorization", format!("Bearer {token}").parse().unwrap());
+        metadata.insert("x-drainkeeper-peer", peer.parse().unwrap());
+        let scope = async { access.caller(&metadata).await?.scope(Right::See, namespace).await };
+        scope.await.map_err(|status| status.code())
+    }
+
+    #[tokio::test]
+    async fn bad_tokens_and_made_up_namespaces_cost_few_reviews_and_keep_nobody_else_out() {
+        let api = MockReviews::default();
+        let access = Access::rbac(api.client(), Keeper::in_memory(Default::default()), &Throttles::default());
+        let mut codes = std::collections::HashSet::new();
+        for n in 0..1000 {
+            codes.extend(scope(&access, "127.0.0.2", &format!("bad-{n}"), "shop").await.err());
+            codes.extend(scope(&access, "127.0.0.3", "nosy-good", &format!("made-up-{n}")).await.err());
+        }
+        assert_eq!(codes, [Code::Unauthenticated, Code::PermissionDenied, Code::ResourceExhausted].into());
+        assert!((60..200).contains(&api.calls()), "{}", api.calls());
+        assert!(scope(&access, "127.0.0.3", "good", "shop").await.is_ok_and(|scope| scope.has("shop")));
+    }
+
+    #[tokio::test]
+    async fn a_user_with_one_namespace_among_hundreds_finds_it() {
+        let (api, keeper) = (MockReviews::default(), Keeper::in_memory(Default::default()));
+        for namespace in (0..500).map(|n| format!("other-{n}")).chain(["shop".into()]) {
+            let spec = ServiceSpec { name: Name::new(namespace, "chat"), ..Default::default() };
+            keeper.update(|fleet, _| fleet.apply_service(spec));
+        }
+        let access = Access::rbac(api.client(), keeper, &Throttles::default());
+        let found = scope(&access, "127.0.0.1", "good", "").await.unwrap();
+        assert!(found.has("shop") && !found.has("other-0"));
     }
 }

@@ -1,6 +1,5 @@
 //! Answers the hooks. A hook speaks only for the pod that its token is bound to.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,16 +10,17 @@ use http::header::AUTHORIZATION;
 use http::{HeaderMap, StatusCode};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
-use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use super::access::bearer;
+use super::hook_tokens::{Caller, HookTokens};
+use super::http::peer_address;
+use super::throttle::{self, Throttles};
 use crate::cluster::US;
 use crate::cluster::index::SharedIndex;
-use crate::cluster::login::{self, User};
 use crate::cluster::plan::PodPort;
 use crate::drain::fleet::Fleet;
-use crate::drain::model::{Name, Report};
+use crate::drain::model::Report;
 use crate::drain::state::Hold;
 use crate::hook::protocol::{Answer, PATH, Question};
 use crate::session::id::PodUid;
@@ -31,8 +31,6 @@ const POLL: Duration = Duration::from_millis(25);
 /// How long an answer waits for news: while sessions hold the pod, and when only what is in flight does.
 const LONG_WAIT: Duration = crate::timing::HOOK_LONG_POLL;
 const SHORT_WAIT: Duration = Duration::from_millis(200);
-/// A token that is in use is not reviewed again, so that holds go on while the API server is away.
-const FORGET_TOKEN: Duration = Duration::from_secs(600);
 
 type Refusal = (StatusCode, String);
 
@@ -40,17 +38,12 @@ struct Hooks {
     client: Client,
     index: SharedIndex,
     keeper: Keeper,
-    tokens: Mutex<HashMap<blake3::Hash, (Caller, Instant)>>,
+    tokens: HookTokens,
 }
 
-#[derive(Clone)]
-struct Caller {
-    name: Name,
-    uid: PodUid,
-}
-
-pub fn router(client: Client, index: SharedIndex, keeper: Keeper) -> Router {
-    let hooks = Arc::new(Hooks { client, index, keeper, tokens: Mutex::default() });
+pub fn router(client: Client, index: SharedIndex, keeper: Keeper, throttles: &Throttles) -> Router {
+    let tokens = HookTokens::new(client.clone(), index.clone(), throttles);
+    let hooks = Arc::new(Hooks { client, index, keeper, tokens });
     Router::new().route(PATH, post(hold)).layer(DefaultBodyLimit::max(4096)).with_state(hooks)
 }
 
@@ -117,19 +110,11 @@ impl Hooks {
         let refused =
             || (StatusCode::UNAUTHORIZED, format!("the token is not one that is bound to a pod and meant for {US}"));
         let token = headers.get(AUTHORIZATION).and_then(|value| bearer(value.to_str().ok()?)).ok_or_else(refused)?;
-        let digest = blake3::hash(token.as_bytes());
-        if let Some((caller, used)) =
-            self.tokens.lock().get_mut(&digest).filter(|(_, used)| used.elapsed() < FORGET_TOKEN)
-        {
-            *used = Instant::now();
-            return Ok(caller.clone());
+        match self.tokens.identify(token, peer_address(headers)).await {
+            Ok(caller) => caller.ok_or_else(refused),
+            Err(error @ throttle::Error::Throttled) => Err((StatusCode::TOO_MANY_REQUESTS, error.to_string())),
+            Err(error) => Err(unavailable(error)),
         }
-        let caller =
-            login::review(&self.client, token).await.map_err(unavailable)?.and_then(pod_of).ok_or_else(refused)?;
-        let mut tokens = self.tokens.lock();
-        tokens.retain(|_, (_, used)| used.elapsed() < FORGET_TOKEN);
-        tokens.insert(digest, (caller.clone(), Instant::now()));
-        Ok(caller)
     }
 
     /// `None` once the fleet knows of the pod's deletion.
@@ -155,12 +140,6 @@ impl Hooks {
         }
         Ok(None)
     }
-}
-
-fn pod_of(user: User) -> Option<Caller> {
-    let namespace = user.name.strip_prefix("system:serviceaccount:")?.split(':').next()?;
-    let extra = |key: &str| user.extra.get(&format!("authentication.kubernetes.io/{key}"))?.first();
-    Some(Caller { name: Name::new(namespace, extra("pod-name")?), uid: extra("pod-uid")?.as_str().into() })
 }
 
 fn unavailable(cause: impl std::fmt::Display) -> Refusal {

@@ -18,6 +18,7 @@ use super::following::{Watcher, announce};
 use super::health::{self, Health};
 use super::http::Limits;
 use super::tasks::Tasks;
+use super::throttle::Throttles;
 use super::{Audience, Running, Store, grpc, hooks, http, open_keeper};
 use crate::cluster::authority::Authority;
 use crate::cluster::events::Events;
@@ -141,10 +142,13 @@ pub async fn start(mut options: Options, policy: Policy) -> anyhow::Result<Runni
         },
         max_drain_ceiling: policy.max_drain_ceiling,
     };
-    let api = grpc(&keeper, &[Audience::Operators(&Access::rbac(client.clone(), keeper.clone()))]).await?;
-    let open =
-        webhooks.merge(admission::router(index.clone(), injector)).merge(hooks::router(client, index, keeper.clone()));
-    let open = open.fallback_service(api.router.clone());
+    let throttles = Throttles::register(&mut health.modules.lock());
+    let access = || Access::rbac(client.clone(), keeper.clone(), &throttles);
+    let api = grpc(&keeper, &[Audience::Operators(&access())]).await?;
+    let open = webhooks
+        .merge(admission::router(index.clone(), injector))
+        .merge(hooks::router(client.clone(), index, keeper.clone(), &throttles))
+        .fallback_service(grpc(&keeper, &[Audience::Operators(&access())]).await?.router);
     let proxies = async |kind| grpc(&keeper, &[Audience::Proxies(kind)]).await;
     let local = http::bind(options.api, "--listen").await?;
     let address = local.local_addr()?;

@@ -7,13 +7,17 @@ mod convert;
 pub mod file;
 mod following;
 mod health;
+mod hook_tokens;
 mod hooks;
 mod http;
 pub mod in_cluster;
 mod metrics;
+#[cfg(test)]
+mod mock_reviews;
 mod sparingly;
 pub mod standalone;
 pub mod tasks;
+mod throttle;
 mod tls;
 
 /// The types, client and server of `proto/`.

@@ -1,7 +1,7 @@
 //! Holds each request to its port's limits, and hands it to the site.
 
 use std::convert::Infallible;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -32,8 +32,9 @@ const PEER_HEADER: &str = "x-drainkeeper-peer";
 const ENVOY_SERVICES: &str = "/envoy.service.";
 
 /// The address that a request with these headers came from.
-pub fn peer_address(headers: &HeaderMap) -> Option<IpAddr> {
-    headers.get(PEER_HEADER)?.to_str().ok()?.parse().ok()
+pub fn peer_address(headers: &HeaderMap) -> IpAddr {
+    let address = headers.get(PEER_HEADER).and_then(|field| field.to_str().ok()?.parse().ok());
+    address.unwrap_or(Ipv4Addr::UNSPECIFIED.into())
 }
 
 /// One connection's way to the site.

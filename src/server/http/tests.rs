@@ -50,7 +50,7 @@ impl Server {
         let endless = || Body::from_stream(stream::pending::<Result<Bytes, Infallible>>());
         let router = Router::new()
             .route("/", post(async |body: Bytes| body.len().to_string()))
-            .route("/peer", post(async |headers: HeaderMap| peer_address(&headers).unwrap().to_string()))
+            .route("/peer", post(async |headers: HeaderMap| peer_address(&headers).to_string()))
             .route("/watch", post(async move |_: Bytes| endless()))
             .route("/slow", get(async move || sleep(limits.deadline * 2).await));
         let listener = bind(([127, 0, 0, 1], 0).into(), "port").await.unwrap();
