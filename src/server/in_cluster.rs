@@ -19,7 +19,7 @@ use super::health::{self, Health};
 use super::http::Limits;
 use super::tasks::Tasks;
 use super::throttle::Throttles;
-use super::{Audience, Running, Store, grpc, hooks, http, open_keeper};
+use super::{Audience, Running, Store, grpc, hooks, http, memory, open_keeper};
 use crate::cluster::authority::Authority;
 use crate::cluster::events::Events;
 use crate::cluster::index::{Index, SharedIndex};
@@ -90,6 +90,7 @@ pub async fn start(mut options: Options, policy: Policy) -> anyhow::Result<Runni
     }
     let keeper = open_keeper(options.store.clone(), policy, &mut tasks).await?;
     health.watch(keeper.clone());
+    tasks.spawn("memory", memory::watch(keeper.clone(), &mut health.modules.lock()));
     health.done("store");
 
     let name = std::env::var("HOSTNAME").unwrap_or_else(|_| keeper.id().into());

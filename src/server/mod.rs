@@ -11,6 +11,7 @@ mod hook_tokens;
 mod hooks;
 mod http;
 pub mod in_cluster;
+mod memory;
 mod metrics;
 #[cfg(test)]
 mod mock_reviews;

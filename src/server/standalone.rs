@@ -10,7 +10,7 @@ use super::access::Access;
 use super::health::{self, Health};
 use super::http::Limits;
 use super::tasks::Tasks;
-use super::{Audience, Running, Store, file, grpc, http, open_keeper};
+use super::{Audience, Running, Store, file, grpc, http, memory, open_keeper};
 use crate::drain::fleet::Policy;
 use crate::envoy::ext_proc::Proxies;
 
@@ -20,6 +20,7 @@ pub async fn start(path: &Path, listen: SocketAddr, store: Store, policy: Policy
     drop(http::bind(listen, "--listen").await?);
     let keeper = open_keeper(store, policy, &mut tasks).await?;
     health.watch(keeper.clone());
+    tasks.spawn("memory", memory::watch(keeper.clone(), &mut health.modules.lock()));
     tasks.spawn("services file", file::watch::start(path.into(), keeper.clone())?);
     tasks.spawn("endpoint probes", file::probe::run(keeper.clone()));
     let listener = http::bind(listen, "--listen").await?;

@@ -42,6 +42,40 @@ async fn it_renders_the_same_twice_and_refuses_bad_values() {
 }
 
 #[tokio::test]
+#[ignore = "needs the lab's Helm; `make test` runs it"]
+async fn the_memory_limit_follows_max_sessions_unless_the_user_has_set_one() {
+    for (values, limits) in [
+        ("logLevel=info", json!({ "memory": "2978Mi" })),
+        ("maxSessions=1000", json!({ "memory": "1026Mi" })),
+        ("maxSessions=100000000", json!({ "memory": "196337Mi" })),
+        ("resources.limits.cpu=2", json!({ "cpu": 2, "memory": "2978Mi" })),
+        ("resources.limits.memory=200Mi", json!({ "memory": "200Mi" })),
+        ("resources.requests.memory=35Gi", json!({ "memory": "71680Mi" })),
+        ("resources.requests.memory=2.5G", json!({ "memory": "4769Mi" })),
+        ("resources.requests.memory=4e9", json!({ "memory": "7630Mi" })),
+        ("resources.requests.memory=4294967296", json!({ "memory": "8192Mi" })),
+        ("resources=null", Value::Null),
+    ] {
+        let rendered = render(&format!("--set {values} -s templates/coordinator.yaml")).await.unwrap();
+        let objects: Vec<Value> = serde_saphyr::from_multiple(&rendered).unwrap();
+        let deployment = objects.iter().find(|object| object["kind"] == "Deployment").unwrap();
+        assert_eq!(deployment["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"], limits, "{values}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs a cluster; `make test` runs it"]
+async fn the_coordinator_finds_the_memory_limit_that_the_chart_gave_it() {
+    let address = format!("{}:9090", text(&own_pods("coordinator").await[0]["status"]["podIP"]));
+    let page = Client::new(None, address, "drainkeeper").get("/metrics").await.body;
+    let gauge = |name: &str| -> u64 {
+        page.lines().find_map(|line| line.strip_prefix(&format!("drainkeeper_memory_{name} "))?.parse().ok()).unwrap()
+    };
+    assert_eq!((gauge("limit_bytes"), gauge("short")), (2978 << 20, 0));
+    assert!((1 << 20..1 << 30).contains(&gauge("used_bytes")), "{page}");
+}
+
+#[tokio::test]
 #[ignore = "needs a cluster; `make test` runs it"]
 async fn every_alert_and_every_panel_is_a_valid_query_of_real_metrics() {
     let objects: Vec<Value> = serde_saphyr::from_multiple(&render(MONITORED).await.unwrap()).unwrap();

@@ -85,6 +85,8 @@ monitoring:
   # A ConfigMap that Grafana's sidecar picks up.
   dashboard: false
 
+# Unless you set limits.memory, it is 1Gi plus 2Ki for each of maxSessions, or twice requests.memory if that is more.
+# Near the limit, new sessions are served unpinned. `resources: null` sets no request and no limit.
 resources:
   requests: { cpu: 100m, memory: 128Mi }
 priorityClassName: ""

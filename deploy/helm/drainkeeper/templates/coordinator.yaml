@@ -118,7 +118,7 @@ spec:
           livenessProbe:
             httpGet: { path: /healthz, port: metrics }
             timeoutSeconds: 5
-          resources: {{ toJson .Values.resources }}
+          resources: {{ include "drainkeeper.coordinator.resources" . }}
           {{- include "drainkeeper.restricted" . | nindent 10 }}
       {{- if .Values.ha.enabled }}
       {{- with .Values.valkey.caSecret }}
@@ -202,4 +202,23 @@ spec:
   {{- with .Values.persistence.storageClass }}
   storageClassName: {{ quote . }}
   {{- end }}
+{{- end }}
+{{- /*
+The user's resources, with a memory limit unless they have one. It is 1 GiB for the watches and the connections, and
+2 KiB for each of maxSessions: a namespace may hold four times as many, each with two ids takes about 420 bytes, and
+the tables count as full at 85% of the limit. It is at least twice the request, which a user may have raised instead.
+*/}}
+{{- define "drainkeeper.coordinator.resources" }}
+{{- $resources := deepCopy (.Values.resources | default dict) }}
+{{- $limits := $resources.limits | default dict }}
+{{- if and $resources (not (hasKey $limits "memory")) }}
+{{- $request := ($resources.requests | default dict).memory | default 0 | toString }}
+{{- $unit := regexFind "[A-Za-z]*$" $request }}
+{{- $units := dict "m" 0.001 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
+{{- $twiceRequested := divf (mulf 2 (trimSuffix $unit $request | float64) (get $units $unit | default 1)) 1048576 }}
+{{- $forSessions := addf 1024 (divf .Values.maxSessions 512) }}
+{{- $limit := maxf $twiceRequested $forSessions | ceil | int64 }}
+{{- $_ := set $resources "limits" (set $limits "memory" (printf "%dMi" $limit)) }}
+{{- end }}
+{{- toJson $resources }}
 {{- end }}
