@@ -62,9 +62,49 @@ mod tests {
     use rustls::client::WebPkiServerVerifier;
     use rustls::client::danger::ServerCertVerifier;
     use rustls::pki_types::UnixTime;
+    use rustls::{AlertDescription, ClientConfig};
+    use tokio::io::AsyncReadExt;
+    use tokio_rustls::{TlsAcceptor, TlsConnector};
 
     use super::*;
     use crate::store::keeper::now;
+
+    /// Shakes hands in memory, as a caller with a certificate from `signer`, and returns the alert that it gets.
+    async fn alert_for(signer: Option<&Authority>, mesh: &Authority) -> Option<AlertDescription> {
+        let (ours, mut roots) = (Authority::generate().unwrap(), RootCertStore::empty());
+        roots.add(CertificateDer::from_pem_slice(ours.certificate.as_bytes()).unwrap()).unwrap();
+        let client = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().unwrap();
+        let client = client.with_root_certificates(roots);
+        let client = match signer {
+            Some(Authority { certificate, key }) => {
+                let issuer = Issuer::from_ca_cert_pem(certificate, KeyPair::from_pem(key).unwrap()).unwrap();
+                let key = KeyPair::generate().unwrap();
+                let chain = vec![CertificateParams::default().signed_by(&key, &issuer).unwrap().der().clone()];
+                client.with_client_auth_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into())).unwrap()
+            }
+            None => client.with_no_client_auth(),
+        };
+        let server = Identity::issue(&ours, "dk.test", now()).unwrap().config(Some(&mesh.certificate)).unwrap();
+        let (near, far) = tokio::io::duplex(1 << 16);
+        let (caller, accepted) = tokio::join!(
+            TlsConnector::from(Arc::new(client)).connect("dk.test".try_into().unwrap(), near),
+            TlsAcceptor::from(server).accept(far)
+        );
+        accepted.err()?;
+        match caller.unwrap().read_u8().await.unwrap_err().downcast().unwrap() {
+            rustls::Error::AlertReceived(alert) => Some(alert),
+            other => panic!("{other}"),
+        }
+    }
+
+    #[tokio::test]
+    async fn with_the_meshs_roots_only_its_certificates_get_in() {
+        let (mesh, other) = (Authority::generate().unwrap(), Authority::generate().unwrap());
+        assert_eq!(alert_for(Some(&mesh), &mesh).await, None);
+        assert_eq!(alert_for(None, &mesh).await, Some(AlertDescription::CertificateRequired));
+        // Both authorities have the same name, so it is the signature that fails.
+        assert_eq!(alert_for(Some(&other), &mesh).await, Some(AlertDescription::DecryptError));
+    }
 
     #[test]
     fn renewal_keeps_the_certificate_valid_under_the_same_authority() {

@@ -1,9 +1,11 @@
 //! A session's owner turns unready, is dropped by its Service, goes down, or comes back as another pod.
 
+use std::cell::Cell;
+
 use serde_json::json;
 
 use crate::kube::workload::{Spec, Workload};
-use crate::kube::{drainkeeper_json, millis};
+use crate::kube::{drainkeeper_json, meshed};
 use crate::support::sessions::{Kind, Session, Traffic, close_all, count_broken};
 use crate::support::{pause, until};
 
@@ -39,6 +41,7 @@ async fn a_pod_that_turns_unready_while_it_drains_keeps_its_sessions() {
 #[tokio::test]
 #[ignore = "needs a cluster; `make test` runs it"]
 async fn a_pod_that_its_service_stops_selecting_keeps_its_sessions() {
+    const REQUESTS_AFTER_THE_SWITCH: usize = 600;
     let spec = Spec::new("blue");
     let switch = async |workload: &Workload| {
         let select = |set: &str| format!(r#"patch service SERVICE -p {{"spec":{{"selector":{{"set":"{set}"}}}}}}"#);
@@ -48,23 +51,31 @@ async fn a_pod_that_its_service_stops_selecting_keeps_its_sessions() {
         let green = pods.iter().position(|pod| pod.name.starts_with("green")).map(|at| pods.remove(at)).unwrap();
         workload.balanced_over(&pods).await;
         let session = Session::open(&workload.client, Kind::Header).await;
-        // When requests missed the owner, which is the gap until the overlay arrives.
+        // Whether each request reached the owner, from before the switch until a while after the proxies have it.
+        let (mut reached, switched) = (Vec::new(), Cell::new(false));
         let watch = async {
-            let (start, mut missed) = (millis(), Vec::new());
-            while millis() < start + 8000 {
-                missed.extend((!session.works(&workload.client).await).then(millis));
+            let mut afterwards = 0;
+            while afterwards < REQUESTS_AFTER_THE_SWITCH {
+                reached.push(session.works(&workload.client).await);
+                afterwards += usize::from(switched.get());
                 pause(0.005).await;
             }
-            missed
         };
-        let to_green = select("green");
-        let (missed, ()) = tokio::join!(watch, workload.patch_services(&to_green));
-        workload.balanced_over(&[green]).await;
-        (session, missed.last().zip(missed.first()).map_or(0, |(last, first)| last - first), missed.len())
+        let switch = async {
+            workload.patch_services(&select("green")).await;
+            workload.balanced_over(&[green]).await;
+            switched.set(true);
+        };
+        tokio::join!(watch, switch);
+        (session, reached)
     };
     let (control, workload) = tokio::join!(spec.control().deploy(), spec.deploy());
-    let ((lost, ..), (kept, gap, missed)) = tokio::join!(switch(&control), switch(&workload));
-    println!("{missed} requests missed the owner, over {gap} ms");
+    let ((lost, without), (kept, with)) = tokio::join!(switch(&control), switch(&workload));
+    let missed = |reached: &[bool]| reached.iter().filter(|reached| !**reached).count();
+    println!("{} of {} requests missed the owner, and {} without drainkeeper", missed(&with), with.len(), missed(&without));
+    assert!(missed(&without) >= REQUESTS_AFTER_THE_SWITCH);
+    // istiod drops the pod before it hears of the overlay that brings it back. A plain Envoy never loses it.
+    assert!(missed(&with) <= if meshed().await { REQUESTS_AFTER_THE_SWITCH / 3 } else { 0 });
     assert!(!lost.works(&control.client).await);
     assert!(kept.works(&workload.client).await);
     assert!(

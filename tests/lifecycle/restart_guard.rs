@@ -94,7 +94,6 @@ async fn next_pod<T>(pods: &Timeline, act: impl Future<Output = T>) -> (Duration
     act.await;
     let acted = Instant::now();
     let (made, mut pod) = pods.first("a new pod", |pod| !before.contains(&text(&pod["metadata"]["uid"]))).await;
-    assert!(made - acted < Duration::from_secs(5), "the pod came after {:?}", made - acted);
     (made - acted, pod["metadata"]["uid"].take())
 }
 
@@ -110,17 +109,16 @@ async fn a_refused_deployment_stops_and_runs_again_once_corrected() {
     let seen = pods.first("the refusal", |pod| pod["status"].to_string().contains(DENIAL)).await.0;
     let (stopped, (failed, pod)) =
         (pods.first("the stop", is_stopped).await.0, pods.first("Failed", in_phase("Failed")).await);
-    assert!(stopped - seen < Duration::from_secs(2), "{:?}", stopped - seen);
     assert!(text(&pod["metadata"]["annotations"]["drainkeeper.io/stopped-because"]).contains(DENIAL));
     assert!(event(&space.0, "denied", "RestartsStopped").await.contains(DENIAL));
     assert!(
         event(&space.0, &text(&pod["metadata"]["ownerReferences"][0]["name"]), "FailedCreate").await.contains(DENIAL)
     );
 
-    // That takes over ten seconds, by when the ReplicaSet's own backoff is longer than five.
     control.first("the control to restart twice", restarted(2)).await;
     ordinary.first("a bare permission denied to restart twice", restarted(2)).await;
     assert!(ordinary.ever(|pod| pod["status"].to_string().contains("permission denied")) && !ordinary.ever(is_stopped));
+    assert!(!pods.ever(restarted(2)), "the stop came too late to spare it a restart");
     assert_eq!(pods.uids().len(), 1);
     assert!(!pods.ever(|pod| !pod["metadata"]["deletionTimestamp"].is_null()));
     assert!(
@@ -191,6 +189,7 @@ async fn other_owners_do_not_churn_and_a_healthy_sibling_keeps_running() {
     let (_, again) = next_pod(&set, drainkeeper(&format!("resume db -n {}", space.0))).await;
     set.first("it to be stopped again", |pod| pod["metadata"]["uid"] == again && is_stopped(pod)).await;
     space.await_stopped(&["statefulset/db", "job/report"]).await;
+    assert_eq!([&set, &daemons, &job].map(|pods| pods.uids().len()), [3, 2, 2]);
     let is_disturbed =
         |pod: &Value| is_stopped(pod) || restarted(1)(pod) || !pod["metadata"]["deletionTimestamp"].is_null();
     assert!(!set.ever(|pod| pod["metadata"]["name"] == "db-0" && is_disturbed(pod)));

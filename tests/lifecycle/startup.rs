@@ -11,8 +11,6 @@ const WAIT_FOR: &str = "drainkeeper.io/wait-for";
 const TIMEOUT: &str = "drainkeeper.io/wait-timeout";
 const POST_START: &str = "drainkeeper.io/post-start";
 const WAITER: &str = "drainkeeper-wait";
-/// Half of the pods' grace period, which a delete that is not prompt takes all of.
-const PROMPT_SECONDS: f64 = 15.0;
 
 fn app(run: &str, line: &str, more: Value) -> Template {
     Template::new(run, "Always", json!([container("app", line, more)]))
@@ -52,12 +50,15 @@ impl Scene {
         self.pod_when(run, "to have an IP", |pod| pod["status"]["podIP"].is_string()).await
     }
 
-    /// The seconds that it takes.
+    /// Deletes a pod that has [`Template::endless_grace`], and returns the seconds until it is gone.
     async fn delete(&self, run: &str) -> f64 {
+        let pod = self.pod(run).await;
         self.kubectl(&format!("delete pod {run} --wait=false")).await;
         let start = Instant::now();
         self.pod_when(run, "to go", Value::is_null).await;
-        start.elapsed().as_secs_f64()
+        let seconds = start.elapsed().as_secs_f64();
+        assert!(self.events(&pod).await.iter().all(|event| event["reason"] != "FailedPreStopHook"));
+        seconds
     }
 
     /// Waits for the wait to fail, and returns the pod and what the wait left in its status.
@@ -127,6 +128,7 @@ async fn a_timeout_names_the_target_and_leaves_the_proxy_up_and_a_delete_is_prom
             idle("deleted")
                 .label("drainkeeper.io/long-drain", "true")
                 .annotate(WAIT_FOR, "tcp:localhost:1")
+                .endless_grace()
                 .classic_proxy()
                 .await
                 .pod(),
@@ -152,7 +154,6 @@ async fn a_timeout_names_the_target_and_leaves_the_proxy_up_and_a_delete_is_prom
     scene.logged(&scene.published("deleted").await, WAITER, "waiting for tcp:localhost:1:").await;
     let seconds = scene.delete("deleted").await;
     println!("a waiting pod was gone {seconds:.1} s after its delete");
-    assert!(seconds < PROMPT_SECONDS);
 }
 
 #[tokio::test]
@@ -165,7 +166,7 @@ async fn a_post_start_that_never_returns_leaves_a_pod_that_has_an_ip_says_why_an
     let endless = |run| Template::new(run, "Always", containers.clone());
     scene
         .create(&[
-            endless("detached").annotate(POST_START, "detach").annotate(TIMEOUT, "5s").pod(),
+            endless("detached").annotate(POST_START, "detach").annotate(TIMEOUT, "5s").endless_grace().pod(),
             endless("control").pod(),
         ])
         .await;
@@ -182,7 +183,6 @@ async fn a_post_start_that_never_returns_leaves_a_pod_that_has_an_ip_says_why_an
     scene.kubectl("delete pod control --wait=false --grace-period=1").await;
     let seconds = scene.delete("detached").await;
     println!("a pod with an endless postStart was gone {seconds:.1} s after its delete");
-    assert!(seconds < PROMPT_SECONDS);
     assert!(scene.events(&control).await.iter().all(|event| event["reason"] != "Killing"));
     assert!(scene.pod("control").await.is_object(), "the control went although its hook still runs");
     let _server = serve(later.listen(8).unwrap());

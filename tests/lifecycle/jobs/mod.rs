@@ -64,7 +64,7 @@ fn is_converted(pod: &Value) -> bool {
 async fn a_cron_job_that_forbids_overlap_completes_as_without_a_sidecar_and_runs_again() {
     let (scene, work) = (Scene::new("cron", json!({ LABEL: "True" })).await, Work::new().await);
     let templates = [
-        work.behind_proxy("labelled", "Never", "0", &[]).await,
+        work.behind_proxy("labelled", "Never", "0", &[]).await.endless_grace(),
         Template::new("alone", "Never", json!([container("work", &format!("work {} 0", work.test), json!({}))])),
         work.behind_proxy("control", "Never", "0", &[]).await.label(LABEL, "false"),
     ];
@@ -84,11 +84,11 @@ async fn a_cron_job_that_forbids_overlap_completes_as_without_a_sidecar_and_runs
     let missed = json!({ "status": { "lastScheduleTime": ago(10).strftime("%FT%TZ").to_string() } });
     let again = format!(r#"{{"spec":{{"schedule":"{}\u0020*\u0020*\u0020*\u0020*"}}}}"#, ago(2).strftime("%M"));
 
-    let (mut earlier, mut lags) = (BTreeSet::new(), Vec::new());
+    let mut earlier = BTreeSet::new();
     for change in [format!("--subresource=status -p {missed}"), format!("-p {again}")] {
         scene.kubectl(&format!("patch cronjob labelled alone control --type=merge {change}")).await;
         // After a change of schedule the controller sleeps until the next run, unless something else changes.
-        scene.kubectl(&format!("annotate cronjob --all --overwrite runs={}", lags.len())).await;
+        scene.kubectl(&format!("annotate cronjob --all --overwrite runs={}", earlier.len())).await;
         let finish = async |run| {
             let job = scene.job_when(run, "Complete", &earlier).await;
             let (seen, pods) = (millis(), scene.list("api/v1", "pods", run).await);
@@ -97,14 +97,17 @@ async fn a_cron_job_that_forbids_overlap_completes_as_without_a_sidecar_and_runs
         };
         let (labelled, alone) = tokio::join!(finish("labelled"), finish("alone"));
         println!("from the end of the work to Complete: {} ms with a proxy, {} ms without", labelled.1, alone.1);
-        lags.push(labelled.1 - alone.1);
         earlier.extend([labelled.0, alone.0]);
     }
-    // The better run, since other tests can starve either pod for seconds.
-    assert!(*lags.iter().min().unwrap() < 5000, "{lags:?}");
-    let pod = scene.pod("labelled").await;
-    assert!(is_converted(&pod));
+    assert_eq!(earlier.len(), 4);
+    // The kubelet ended each proxy by itself: it was neither killed, nor left for the controller to ask.
+    for pod in scene.list("api/v1", "pods", "labelled").await {
+        assert!(is_converted(&pod));
+        assert_eq!(status(&pod, "istio-proxy")["state"]["terminated"]["exitCode"], 0);
+        assert!(scene.events(&pod).await.iter().all(|event| event["reason"] != "SidecarQuit"));
+    }
     if meshed().await {
+        let pod = scene.pod("labelled").await;
         scene.logged(&pod, "istio-proxy", "Agent already drained, exiting immediately").await;
     }
 

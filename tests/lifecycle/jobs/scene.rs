@@ -109,6 +109,11 @@ impl Template {
         self.with(json!({ "metadata": { "annotations": { key: value } } }))
     }
 
+    /// No test is patient enough for this grace period, so a pod that ends did not wait it out.
+    pub fn endless_grace(self) -> Self {
+        self.with(json!({ "spec": { "terminationGracePeriodSeconds": PATIENCE * 10 } }))
+    }
+
     /// Istio's classic proxy, or without Istio a stand-in of its name, with its quit endpoint and its probes.
     pub async fn classic_proxy(self) -> Self {
         if meshed().await { self.injected(false) } else { self.stand_in_proxy(15020) }

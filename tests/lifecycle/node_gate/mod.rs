@@ -2,7 +2,7 @@
 
 mod alone;
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use drainkeeper::lifecycle::node_gate::{TAINT, gated_nodes};
 use serde_json::{Value, json};
@@ -17,6 +17,11 @@ fn taints(node: &Value) -> Vec<String> {
 
 fn is_gated(node: &Value) -> bool {
     taints(node).iter().any(|key| key == TAINT)
+}
+
+/// The lab keeps every kind in one etcd, so these give the order of any two writes.
+fn revision(object: &Value) -> u64 {
+    text(&object["metadata"]["resourceVersion"]).parse().unwrap()
 }
 
 fn namespace(name: &str) -> Value {
@@ -85,13 +90,13 @@ async fn the_taint_follows_the_daemon_sets_that_select_the_node() {
             (Instant::now(), json!({ "type": "Ready", "status": if ready { "True" } else { "False" } }));
         let patch = json!({ "status": { "phase": "Running", "conditions": [condition] } });
         kubectl(&format!("patch pod -n gate-rules {} --subresource status -p {patch}", text(&cni["name"]))).await;
-        let reported = pods.next(start, "the pod's status", |pod| is_ready(pod) == ready).await.0;
-        let followed = node.next(start, "the taint to follow", |node| is_gated(node) != ready).await.0;
+        let (reported, pod) = pods.next(start, "the pod's status", |pod| is_ready(pod) == ready).await;
+        let (followed, tainted) = node.next(start, "the taint to follow", |node| is_gated(node) != ready).await;
+        assert!(revision(&pod) < revision(&tainted), "the taint changed before the pod did");
         delays.extend(ready.then_some(followed - reported));
     }
     delays.sort();
     println!("node gate: lifted {delays:.0?} after the pod was ready");
-    assert!(delays[1] < Duration::from_secs(1), "{delays:?}");
     event("default", &name, "GateOpened").await;
     event("default", &name, "GateClosed").await;
 
