@@ -22,19 +22,27 @@ impl Watcher {
     pub async fn run(self, client: Client, istio: bool, synced: oneshot::Sender<()>) -> anyhow::Result<()> {
         let (mut unlisted, mut watched) = watches::all(&client, istio);
         let mut synced = Some(synced);
+        self.index.write().defer_batches();
         while let Some(next) = watched.next().await {
             let mut index = self.index.write();
             match next {
                 Watched::Seen(seen) => self.keeper.update(|fleet, now| index.apply(seen, fleet, now)),
                 Watched::Synced(kind) => {
                     unlisted.remove(kind);
-                    if let Some(synced) = synced.take_if(|_| unlisted.is_empty()) {
+                    if unlisted.is_empty() && synced.is_some() {
                         self.keeper.update(|fleet, now| index.finish_sync(fleet, now));
-                        let _ = synced.send(());
                     }
                 }
             }
+            // The fleet's lock is given up after each batch, so that requests get their turn.
+            while let Some(batch) = index.next_batch() {
+                self.keeper.update(batch);
+            }
+            if let Some(synced) = synced.take_if(|_| unlisted.is_empty()) {
+                let _ = synced.send(());
+            }
             let effects = index.take_effects();
+            drop(index);
             effects.stale.into_iter().try_for_each(|unit| self.stale.send(unit))?;
             for remark in effects.remarks {
                 tracing::warn!(object = %remark.name, "{}", remark.note);

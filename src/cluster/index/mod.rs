@@ -1,5 +1,6 @@
 //! What the watches have seen, and how it is carried over into the fleet. Synchronous, with time passed in.
 
+mod backlog;
 mod mesh;
 mod project;
 #[cfg(test)]
@@ -67,6 +68,7 @@ pub struct Index {
     /// What each Service has been told is wrong with it.
     complaints: HashMap<Name, Vec<String>>,
     effects: Effects,
+    backlog: backlog::Backlog,
 }
 
 type BySelector = HashMap<Labels, BTreeSet<Name>>;

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::backlog::Step;
 use super::{Index, Managed, Unit};
 use crate::cluster::events::Remark;
 use crate::cluster::istio::DRAINING_LABEL;
@@ -25,15 +26,11 @@ impl Index {
     pub fn finish_sync(&mut self, fleet: &mut Fleet, now: Time) {
         self.synced = true;
         let stored: Vec<_> = fleet.pods().map(|pod| pod.spec().uid.clone()).collect();
-        stored.iter().filter(|uid| !self.pod_names.contains_key(uid)).for_each(|uid| fleet.remove_pod(uid, now));
         let names = self.services.keys().cloned().chain(fleet.services().map(|service| service.spec.name.clone()));
-        for name in names.collect::<BTreeSet<_>>() {
-            self.project_service(&name, true, fleet, now);
-        }
+        let services = names.collect::<BTreeSet<_>>().into_iter().map(|name| Step::Service { name, reselect: true });
         // Without a store, the label is all that remembers `drainkeeper drain`.
-        let labelled =
-            self.pods.values().filter(|pod| pod.labels.contains_key(DRAINING_LABEL) && !stored.contains(&pod.uid));
-        labelled.for_each(|pod| fleet.start_drain(&pod.uid, now));
+        let labelled = Step::DrainLabelled { except: stored.iter().cloned().collect() };
+        self.schedule(Step::remove_gone(&stored).chain(services).chain([labelled]), fleet, now);
     }
 
     /// Whether the Service should have its mirror.
@@ -43,10 +40,21 @@ impl Index {
             && self.services.get(&name).is_none_or(|existing| existing.labels.contains_key(MADE_BY_LABEL))
     }
 
-    pub(super) fn project_service(&mut self, name: &Name, mut reselect: bool, fleet: &mut Fleet, now: Time) {
-        if !self.synced {
-            return;
+    pub(super) fn project_service(&mut self, name: &Name, reselect: bool, fleet: &mut Fleet, now: Time) {
+        if self.synced {
+            self.schedule([Step::Service { name: name.clone(), reselect }], fleet, now);
         }
+    }
+
+    /// `selected` are the pods that the Service's selector matches.
+    pub(super) fn project_spec(
+        &mut self,
+        name: &Name,
+        mut reselect: bool,
+        mut selected: Vec<Name>,
+        fleet: &mut Fleet,
+        now: Time,
+    ) {
         self.effects.stale.insert(Unit::Service(name.clone()));
         let Some(info) = self.services.get(name).cloned() else {
             self.managed.remove(name);
@@ -89,11 +97,11 @@ impl Index {
             .into_iter()
             .flat_map(|service| fleet.members(service))
             .map(|pod| pod.spec().name.clone());
-        let mut pods: BTreeSet<Name> = members.collect();
-        if reselect {
-            pods.extend(self.pods_selected_by(&info).map(|pod| pod.name.clone()));
-        }
-        pods.iter().for_each(|pod| self.project_pod(pod, before.is_none(), fleet, now));
+        let mut members: BTreeSet<Name> = members.collect();
+        selected.retain(|pod| members.remove(pod) || reselect);
+        // Those that leave come last, or between two batches every pod could be draining.
+        selected.extend(members);
+        self.project_pods(&selected, before.is_none(), fleet, now);
     }
 
     /// `late` if the pod or one of its Services is new to us, and so may have a past that we did not see.
