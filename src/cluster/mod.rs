@@ -1,6 +1,7 @@
 //! Kubernetes: what drainkeeper watches, what it adds to pods, and what it writes back.
 
 pub mod admission;
+mod annotation;
 pub mod authority;
 pub mod cost;
 pub mod events;
@@ -13,6 +14,7 @@ mod mirror;
 pub mod objects;
 pub mod plan;
 pub mod pod;
+mod scan;
 pub mod service;
 pub mod uninstall;
 pub mod watch;

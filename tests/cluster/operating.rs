@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use crate::kube::workload::Spec;
-use crate::kube::{apply, drainkeeper, drainkeeper_json, event, feed, get, kubectl, list, text};
+use crate::kube::workload::{Spec, Workload};
+use crate::kube::{apply, drainkeeper, drainkeeper_json, event, feed, get, kubectl, list, text, try_run};
 use crate::support::sessions::{Kind, Session, count_broken};
-use crate::support::{pause, until};
+use crate::support::{DRAINKEEPER, pause, until};
 
 #[tokio::test]
 #[ignore = "needs a cluster; `make test` runs it"]
@@ -46,6 +46,33 @@ async fn drain_undrain_and_release_work_through_a_kubeconfig() {
     until("the new drain", 10, async || (workload.drain_of(pod).await["cause"] == "DELETED").then_some(())).await;
     drainkeeper(&format!("release {pod}")).await;
     workload.gone(pod, 30).await;
+}
+
+#[tokio::test]
+#[ignore = "needs a cluster; `make test` runs it"]
+async fn a_drained_pod_is_the_first_to_go_with_or_without_the_hook() {
+    let cost = async |workload: &Workload, pod: &str| {
+        let pod = workload.get(&format!("pods/{pod}")).await;
+        pod["metadata"]["annotations"]["controller.kubernetes.io/pod-deletion-cost"].as_str().map(String::from)
+    };
+    let spec = Spec::new("first").replicas(2).pod(json!({ "spec": { "nodeName": "node1" } }));
+    let (hooked, bare) = tokio::join!(spec.clone().deploy(), spec.control().deploy());
+
+    // By its sessions, this pod would be the last to go.
+    let session = Session::open(&hooked.client, Kind::Header).await;
+    until("its cost", 30, async || (cost(&hooked, &session.pod).await? == "1").then_some(())).await;
+    drainkeeper(&format!("drain {}/{}", hooked.namespace, session.pod)).await;
+    until("a negative cost", 30, async || (cost(&hooked, &session.pod).await? == "-1").then_some(())).await;
+    hooked.kubectl("scale deployment chat --replicas 1").await;
+    assert_ne!(hooked.only_pod().await.name, session.pod);
+    session.close(&hooked.client).await;
+
+    let pod = bare.ready_pods(2).await.remove(0).name;
+    bare.kubectl("label service chat drainkeeper.io/long-drain=true").await;
+    until("the drain", 30, async || try_run(DRAINKEEPER, &format!("drain {}/{pod}", bare.namespace)).await.ok()).await;
+    until("a negative cost", 30, async || (cost(&bare, &pod).await? == "-1").then_some(())).await;
+    drainkeeper(&format!("undrain {}/{pod}", bare.namespace)).await;
+    until("no cost", 30, async || cost(&bare, &pod).await.is_none().then_some(())).await;
 }
 
 #[tokio::test]
@@ -133,11 +160,9 @@ async fn the_coordinator_has_no_more_rights_than_it_needs() {
         "list configmaps -A",
         "patch envoyfilters.networking.istio.io/other -A",
     ] {
-        let asked = crate::kube::try_run(
-            "kubectl",
-            &format!("auth can-i {denied} --as system:serviceaccount:drainkeeper:drainkeeper"),
-        )
-        .await;
+        let asked =
+            try_run("kubectl", &format!("auth can-i {denied} --as system:serviceaccount:drainkeeper:drainkeeper"))
+                .await;
         assert!(asked.is_err(), "it may {denied}");
     }
     assert_eq!(kubectl("auth can-i watch pods -A --as system:serviceaccount:drainkeeper:drainkeeper").await, "yes\n");

@@ -105,6 +105,11 @@ impl Index {
         self.pods.values()
     }
 
+    /// In order of their names, for a scan in batches.
+    pub(crate) fn pods_after(&self, name: &Name) -> impl Iterator<Item = &PodInfo> + use<'_> {
+        self.pods.range((std::ops::Bound::Excluded(name), std::ops::Bound::Unbounded)).map(|(_, pod)| pod)
+    }
+
     /// The labels of each of a labelled Service's subsets.
     pub fn subsets(&self, service: &Name) -> impl Iterator<Item = &Labels> {
         self.managed.get(service).into_iter().flat_map(|managed| managed.subsets.values())
