@@ -82,6 +82,11 @@ impl Connection {
         if self.server.is_some() { Ok(None) } else { self.cluster.client().await }
     }
 
+    /// For a command that needs Kubernetes itself, however it reaches the coordinator.
+    pub async fn require_cluster(&self) -> anyhow::Result<kube::Client> {
+        self.cluster.require().await
+    }
+
     pub async fn open(&self) -> anyhow::Result<Client> {
         let mut token = self.token.clone();
         let channel = match (&self.server, self.cluster().await?) {

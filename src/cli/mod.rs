@@ -8,6 +8,7 @@ pub mod envoy_binary;
 mod plugin;
 mod progress;
 mod render;
+mod restart;
 mod resume;
 mod serve;
 mod status;
@@ -66,6 +67,8 @@ enum Command {
     Undrain(PodArgs),
     /// Release a draining pod now, losing its sessions
     Release(PodArgs),
+    /// Replace a Deployment's pods that have no hook, and break no session; run it again to resume
+    Restart(restart::Options),
     /// List a pod's sessions, by keyed hash
     Sessions {
         /// End the session with this key instead
@@ -204,6 +207,7 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Drain { wait, pod } => commands::drain(pod, wait).await,
         Command::Undrain(pod) => commands::undrain(pod).await,
         Command::Release(pod) => commands::release(pod).await,
+        Command::Restart(options) => restart::run(options).await,
         Command::Sessions { end: Some(key), pod, .. } => commands::end_session(pod, key).await,
         Command::Sessions { end: None, output, pod } => commands::sessions(pod, output).await,
         Command::Demo { print_envoy: true } => say(envoy_binary::find().await?.display()),

@@ -62,6 +62,14 @@ impl Progress {
         Ok(())
     }
 
+    /// A line that stays, above the bars.
+    pub fn note(&self, line: &str) -> anyhow::Result<()> {
+        match &self.terminal {
+            Some(terminal) => terminal.suspend(|| say(line)),
+            None => say(line),
+        }
+    }
+
     /// Redraws the bars, whose times count down.
     pub fn refresh(&self, now: Time) {
         let width = self.shown.values().map(|(drain, _)| render::pod_name(drain).len()).max().unwrap_or(0);

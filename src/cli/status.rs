@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::client::explain;
+use super::restart::detached::{self, DetachedPod};
 use super::{Format, View, render, say};
 use crate::drain::model::Name;
 use crate::lifecycle::node_gate::{GatedNode, gated_nodes};
@@ -21,13 +22,15 @@ pub async fn run(view: View) -> anyhow::Result<()> {
         .map_err(explain)?
         .into_inner()
         .services;
-    let (nodes, workloads) = match view.connection.cluster().await? {
+    let (nodes, workloads, detached) = match view.connection.cluster().await? {
         Some(cluster) => {
-            let (nodes, workloads) = tokio::join!(
+            let permitted = services.iter().map(|service| service.namespace.as_str()).collect();
+            let (nodes, workloads, detached) = tokio::join!(
                 gated_nodes(&cluster),
-                stopped_workloads(&cluster, Some(&*namespace).filter(|name| !name.is_empty()))
+                stopped_workloads(&cluster, Some(&*namespace).filter(|name| !name.is_empty())),
+                detached::list(&cluster, &namespace, permitted)
             );
-            (or_say("gated nodes", nodes), or_say("stopped workloads", workloads))
+            (or_say("gated nodes", nodes), or_say("stopped workloads", workloads), or_say("detached pods", detached))
         }
         None => Default::default(),
     };
@@ -37,9 +40,15 @@ pub async fn run(view: View) -> anyhow::Result<()> {
         let workload = |it: &StoppedWorkload| json!({ "namespace": it.namespace, "workload": it.workload, "since": it.since.to_string(), "why": it.why });
         (status["gatedNodes"], status["stoppedWorkloads"]) =
             (nodes.iter().map(node).collect::<Value>(), workloads.iter().map(workload).collect());
+        let pod = |it: &DetachedPod| json!({ "namespace": it.name.namespace, "pod": it.name.name, "deployment": it.deployment });
+        status["detachedPods"] = detached.iter().map(pod).collect();
         return say(format_args!("{status:#}"));
     }
     say(render::status_table(&drains, &services, now()))?;
+    if !detached.is_empty() {
+        let rows = detached.iter().map(|it| [it.name.to_string(), it.how_to_finish()]);
+        say(format_args!("\n{}", render::table(["DETACHED BY A RESTART", "IF THAT HAS STOPPED, RUN"], rows)))?;
+    }
     let age = |since| show_duration(now().since(since));
     if !nodes.is_empty() {
         let rows = nodes.into_iter().map(|it| [it.name, age(it.since), it.why]);

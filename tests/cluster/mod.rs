@@ -6,5 +6,6 @@ mod eviction;
 mod operating;
 mod owners;
 mod pod_life;
+mod restart;
 pub mod rollout;
 mod trust;
