@@ -87,11 +87,6 @@ pub async fn undrain(pod: PodArgs) -> anyhow::Result<()> {
     ))
 }
 
-pub async fn release(pod: PodArgs) -> anyhow::Result<()> {
-    let drain = pod.connection.open().await?.release_drain(pod.request()).await.map_err(explain)?.into_inner();
-    say(render::line(&drain, now()))
-}
-
 pub async fn sessions(pod: PodArgs, output: Format) -> anyhow::Result<()> {
     let PodRequest { namespace, pod: name, service } = pod.request();
     let request = ListSessionsRequest { namespace, pod: name, service, limit: u32::MAX };

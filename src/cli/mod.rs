@@ -7,6 +7,7 @@ mod doctor;
 pub mod envoy_binary;
 mod plugin;
 mod progress;
+mod release;
 mod render;
 mod restart;
 mod resume;
@@ -65,8 +66,8 @@ enum Command {
     },
     /// Return a drained pod to service
     Undrain(PodArgs),
-    /// Release a draining pod now, losing its sessions
-    Release(PodArgs),
+    /// Release a draining pod now, or all that a selector matches, losing their sessions
+    Release(release::Options),
     /// Replace a Deployment's pods that have no hook, and break no session; run it again to resume
     Restart(restart::Options),
     /// List a pod's sessions, by keyed hash
@@ -206,7 +207,7 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Services(view) => commands::services(view).await,
         Command::Drain { wait, pod } => commands::drain(pod, wait).await,
         Command::Undrain(pod) => commands::undrain(pod).await,
-        Command::Release(pod) => commands::release(pod).await,
+        Command::Release(options) => release::run(options).await,
         Command::Restart(options) => restart::run(options).await,
         Command::Sessions { end: Some(key), pod, .. } => commands::end_session(pod, key).await,
         Command::Sessions { end: None, output, pod } => commands::sessions(pod, output).await,

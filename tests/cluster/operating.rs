@@ -77,6 +77,32 @@ async fn a_drained_pod_is_the_first_to_go_with_or_without_the_hook() {
 
 #[tokio::test]
 #[ignore = "needs a cluster; `make test` runs it"]
+async fn release_with_a_selector_ends_only_the_drains_that_match() {
+    let workload = Spec::new("select").replicas(3).deploy().await;
+    let (namespace, client) = (&workload.namespace, &workload.client);
+    let mut sessions: Vec<Session> = Vec::new();
+    for pod in workload.ready_pods(3).await {
+        sessions.push(Session::open_on(client, Kind::Header, &pod.name).await);
+    }
+    let [bad, serving, other] = [0, 1, 2].map(|index| sessions[index].pod.as_str());
+    workload.kubectl(&format!("label pod {bad} {serving} build={namespace}")).await;
+    workload.delete(&format!("{bad} {other}")).await;
+    for pod in [bad, other] {
+        until("its drain", 30, async || (workload.drain_of(pod).await["phase"] == "DRAINING").then_some(())).await;
+    }
+
+    let error = try_run(DRAINKEEPER, &format!("release -n {namespace} -l a=(")).await.unwrap_err();
+    assert!(error.contains("--selector"), "{error}");
+    let printed = drainkeeper(&format!("release -l app=chat,build={namespace}")).await;
+    assert!(printed.lines().count() == 1 && printed.contains(bad) && printed.contains("1 session lost"), "{printed}");
+    workload.gone(bad, 60).await;
+    assert_eq!(workload.drain_of(other).await["phase"], "DRAINING");
+    assert_eq!(count_broken(client, &sessions[1..]).await, 0);
+    assert_eq!(drainkeeper(&format!("release -l build={namespace}")).await, "No draining pod matches.\n");
+}
+
+#[tokio::test]
+#[ignore = "needs a cluster; `make test` runs it"]
 async fn a_pod_that_missed_the_webhook_is_shown_as_unprotected() {
     let workload = Spec::new("late").control().deploy().await;
     let pod = workload.only_pod().await.name;
