@@ -5,6 +5,7 @@ mod annotation;
 pub mod authority;
 pub mod cost;
 pub mod events;
+pub(crate) mod eviction;
 pub mod index;
 pub mod inject;
 pub mod istio;

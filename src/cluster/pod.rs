@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::ResourceExt;
 
 use super::cost::Cost;
+use super::eviction::EvictionInfo;
 use super::inject::{HOOK_ANNOTATION, INIT_CONTAINER, PROXY};
 use super::istio::proxyless;
 use super::service::{ServiceInfo, target_port};
@@ -35,6 +36,7 @@ pub struct PodInfo {
     pub proxyless_grpc: bool,
     /// `None` unless a ReplicaSet owns it, since nothing else heeds the cost.
     pub cost: Option<Cost>,
+    pub(super) eviction: EvictionInfo,
     apps: Vec<AppContainer>,
     /// It is not ready, but has been since its containers started, and so may have sessions.
     pub(crate) lost_readiness: bool,
@@ -89,6 +91,7 @@ impl From<&Pod> for PodInfo {
                 .iter()
                 .any(|owner| owner.kind == "ReplicaSet")
                 .then(|| Cost::read(pod.annotations())),
+            eviction: pod.into(),
             hook: hook.and_then(|json| serde_json::from_str(json).ok()),
             proxyless_grpc: proxyless::is_running(pod),
             apps: spec.containers.iter().filter(|c| c.name != PROXY || spec.containers.len() == 1).map(app).collect(),

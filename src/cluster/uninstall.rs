@@ -6,6 +6,7 @@ use anyhow::Context;
 use kube::{Client, ResourceExt};
 use serde_json::json;
 
+use super::eviction::mark::SAFE_TO_EVICT;
 use super::istio::{DRAINING_LABEL, PERSISTENT_SESSION_LABEL};
 use super::objects::{Kind, MADE_BY_LABEL};
 use super::{cost, name_of};
@@ -31,5 +32,6 @@ pub async fn run(client: &Client) -> anyhow::Result<()> {
             patched.with_context(|| format!("{kind:?} {name}"))?;
         }
     }
+    SAFE_TO_EVICT.remove_all(client).await?;
     cost::remove_all(client).await
 }

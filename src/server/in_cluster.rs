@@ -28,7 +28,7 @@ use crate::cluster::istio::filters::Mesh;
 use crate::cluster::lease::{self, Leadership};
 use crate::cluster::plan::Coordinator;
 use crate::cluster::writer::Writer;
-use crate::cluster::{US, admission, cost};
+use crate::cluster::{US, admission, cost, eviction};
 use crate::drain::fleet::Policy;
 use crate::envoy::ext_proc::Proxies;
 use crate::lifecycle;
@@ -105,6 +105,7 @@ pub async fn start(mut options: Options, policy: Policy) -> anyhow::Result<Runni
     let watcher = Watcher { index: index.clone(), keeper: keeper.clone(), events: events.clone(), stale };
     tasks.spawn("watches", watcher.run(client.clone(), options.istio.is_some(), synced));
     tasks.during(is_synced).await??;
+    let evictions = eviction::webhook::router(index.clone(), keeper.clone(), events.clone());
     let (hook_image, hook_pull_policy) = (options.hook_image.clone(), options.hook_pull_policy.clone());
     let context = lifecycle::Context {
         client: client.clone(),
@@ -113,7 +114,7 @@ pub async fn start(mut options: Options, policy: Policy) -> anyhow::Result<Runni
         hook_pull_policy,
         metrics: health.modules.clone(),
     };
-    let webhooks = start_modules(&options.lifecycle, &context, &leadership, &mut tasks).await?;
+    let webhooks = start_modules(&options.lifecycle, &context, &leadership, &mut tasks).await?.merge(evictions);
     health.done("watches");
 
     let namespaces = options
@@ -130,6 +131,9 @@ pub async fn start(mut options: Options, policy: Policy) -> anyhow::Result<Runni
     let costs = (client.clone(), index.clone(), keeper.clone());
     tasks.spawn("election", election);
     tasks.spawn("writer", writer.run(leadership.clone(), stale_units));
+    let marks = costs.clone();
+    let mark = move || eviction::mark::run(marks.0.clone(), marks.1.clone(), marks.2.clone());
+    tasks.spawn("eviction marks", leadership.clone().run(mark));
     tasks.spawn("deletion costs", leadership.run(move || cost::run(costs.0.clone(), costs.1.clone(), costs.2.clone())));
     tasks.spawn("clock", keeper.clone().keep_time());
 

@@ -1,5 +1,6 @@
 //! Runs on a real cluster, behind a plain Envoy and again in an Istio mesh.
 
+mod autoscaler;
 mod chart;
 mod doctor;
 mod eviction;

@@ -1,3 +1,4 @@
+webhook: { outlastEvictionsBy: [upgrader] }
 jobs: { enabled: true }
 startup: { enabled: true }
 # The tests make these DaemonSets, and each selects only its own test's nodes.

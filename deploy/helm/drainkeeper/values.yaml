@@ -69,6 +69,9 @@ plainEnvoy:
 webhook:
   # Pods here never get the hook.
   excludedNamespaces: [kube-system]
+  # Users whose evictions drainkeeper.io/outlast-evictions lengthens, besides those whose name ends in
+  # cluster-autoscaler. For example: system:serviceaccount:kube-system:descheduler.
+  outlastEvictionsBy: []
 
 # A volume claim for the chart's Valkey, or for the one replica. It keeps the sessions when all of drainkeeper's pods are
 # replaced at once.

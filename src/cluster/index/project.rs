@@ -10,7 +10,7 @@ use crate::cluster::istio::DRAINING_LABEL;
 use crate::cluster::objects::{Kind, MADE_BY_LABEL};
 use crate::cluster::pod::PodInfo;
 use crate::cluster::service::{ServiceInfo, is_labelled, read_settings};
-use crate::cluster::{PREFIX, US, mirror, selects};
+use crate::cluster::{PREFIX, US, eviction, mirror, selects};
 use crate::drain::fleet::Fleet;
 use crate::drain::model::{Health, Membership, Name, PodSpec, ServiceSpec};
 use crate::session::settings::Settings;
@@ -135,7 +135,7 @@ impl Index {
             started: info.started,
             stateful: info.stateful,
             hook: info.hook,
-            deletion: info.deletion,
+            deletion: eviction::limited_deletion(info, self, fleet),
             services: memberships,
         };
         let served_unseen = |service: &&ServiceInfo| {

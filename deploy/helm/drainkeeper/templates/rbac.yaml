@@ -11,7 +11,7 @@ metadata:
   name: drainkeeper
   labels: {{- include "drainkeeper.labels" . | nindent 4 }}
 rules:
-  # patch: the label that takes a pod out of the balancer, and its deletion cost.
+  # patch: the label that takes a pod out of the balancer, its deletion cost, and the mark for cluster-autoscaler.
   - { apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch] }
   # patch: the label that has istiod keep terminating pods. create and delete: the mirror.
   - { apiGroups: [""], resources: [services], verbs: [get, list, watch, patch, create, delete] }

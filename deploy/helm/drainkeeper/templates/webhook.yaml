@@ -25,6 +25,37 @@ webhooks:
       matchExpressions:
         - { key: kubernetes.io/metadata.name, operator: NotIn, values: {{ toJson . }} }
     {{- end }}
+  {{- /* The coordinator tells the listed users by the path, so a change to the list restarts nothing. */}}
+  {{- $listed := .Values.webhook.outlastEvictionsBy | default list }}
+  {{- $isListed := printf "request.userInfo.username in %s" (toJson $listed) }}
+  {{- $routes := list (dict "name" "evictions" "path" "/admit/evictions" "users" (printf "!(%s)" $isListed)) }}
+  {{- if $listed }}
+  {{- $routes = append $routes (dict "name" "listed-evictions" "path" "/admit/evictions/listed" "users" $isListed) }}
+  {{- end }}
+  {{- range $routes }}
+  - name: {{ .name }}.drainkeeper.io
+    admissionReviewVersions: [v1]
+    # It publishes an Event.
+    sideEffects: NoneOnDryRun
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    clientConfig:
+      service: { name: drainkeeper, namespace: {{ $.Release.Namespace }}, port: 8443, path: {{ .path }} }
+    rules:
+      - { apiGroups: [""], apiVersions: [v1], resources: [pods/eviction], operations: [CREATE], scope: Namespaced }
+    matchConditions:
+      - name: names-a-grace-period
+        expression: has(object.deleteOptions) && has(object.deleteOptions.gracePeriodSeconds)
+      {{- if $listed }}
+      - name: users
+        expression: {{ quote .users }}
+      {{- end }}
+    {{- with $.Values.webhook.excludedNamespaces }}
+    namespaceSelector:
+      matchExpressions:
+        - { key: kubernetes.io/metadata.name, operator: NotIn, values: {{ toJson . }} }
+    {{- end }}
+  {{- end }}
   {{- range $module := list "jobs" "startup" "nodeGate" "restartGuard" }}
   {{- if (index $.Values $module).enabled }}
   {{- include (printf "drainkeeper.%s.webhooks" $module) $ | trim | nindent 2 }}
