@@ -50,17 +50,20 @@ async fn doctor_passes_a_sound_service_and_fails_a_broken_one_and_status_says_wh
     workload
         .kubectl(r#"patch deployment chat -p {"spec":{"strategy":{"type":"Recreate","rollingUpdate":null}}}"#)
         .await;
-    apply(&[workload.object(
-        "networking.k8s.io/v1",
-        "NetworkPolicy",
-        "closed",
-        json!({ "podSelector": {}, "policyTypes": ["Egress"] }),
-    )])
+    apply(&[
+        workload.object(
+            "networking.k8s.io/v1",
+            "NetworkPolicy",
+            "closed",
+            json!({ "podSelector": {}, "policyTypes": ["Egress"] }),
+        ),
+        workload.object("v1", "ResourceQuota", "tight", json!({ "hard": { "pods": "1" } })),
+    ])
     .await;
-    let expected = BTreeSet::from(["never-asks", "rollout-stalls", "session-key"].map(String::from));
+    let expected = BTreeSet::from(["never-asks", "quota-exhausted", "rollout-stalls", "session-key"].map(String::from));
     let all_found = async || {
         Session::open_many(&workload.client, Kind::Header, 30).await;
         (examine().await == expected).then_some(())
     };
-    until("doctor to find the three faults", 30, all_found).await;
+    until("doctor to find the four faults", 30, all_found).await;
 }

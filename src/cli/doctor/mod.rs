@@ -3,8 +3,11 @@
 //! `survey` reads the cluster once. The checks are pure functions of what it found.
 
 mod callers;
+mod flagger;
 mod install;
 mod network_policy;
+mod nodes;
+mod quota;
 mod services;
 mod survey;
 #[cfg(test)]
@@ -75,7 +78,10 @@ fn examine(survey: &Survey) -> Vec<Finding> {
     let mut findings = Findings::default();
     install::check(survey, &mut findings);
     network_policy::check(survey, &mut findings);
+    flagger::check(survey, &mut findings);
     for service in &survey.services {
+        nodes::check(survey, service, &mut findings);
+        quota::check(survey, service, &mut findings);
         services::check(survey, service, &mut findings);
         callers::check(survey, service, &mut findings);
     }

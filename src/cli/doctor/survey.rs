@@ -11,11 +11,12 @@ use crate::drain::model::Name;
 use crate::server::proto::{ListServicesRequest, Service};
 
 /// The kinds that are read, by their API and their plural.
-const KINDS: [(&str, &str); 13] = [
+const KINDS: [(&str, &str); 15] = [
     ("api/v1", "pods"),
     ("api/v1", "services"),
     ("api/v1", "namespaces"),
     ("api/v1", "nodes"),
+    ("api/v1", "resourcequotas"),
     ("apis/apps/v1", "deployments"),
     ("apis/apps/v1", "statefulsets"),
     ("apis/networking.k8s.io/v1", "networkpolicies"),
@@ -25,6 +26,7 @@ const KINDS: [(&str, &str); 13] = [
     ("apis/networking.istio.io/v1beta1", "virtualservices"),
     ("apis/gateway.networking.k8s.io/v1", "httproutes"),
     ("apis/karpenter.sh/v1", "nodepools"),
+    ("apis/flagger.app/v1beta1", "canaries"),
 ];
 const AUTOSCALER_STATUS: &str = "/api/v1/namespaces/kube-system/configmaps/cluster-autoscaler-status";
 

@@ -1,5 +1,7 @@
 //! Each check, on a healthy cluster with one thing changed.
 
+mod releases;
+
 use serde_json::{Value, json};
 
 use super::*;

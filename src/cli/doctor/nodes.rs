@@ -1,0 +1,133 @@
+//! Checks of what removes a service's nodes: managed node upgrades, and Karpenter.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::Findings;
+use super::Severity::{Note, Warning};
+use super::survey::{Survey, text};
+use crate::cluster::PREFIX;
+use crate::cluster::inject::HOOK_ANNOTATION;
+use crate::drain::model::{Hook, Name};
+use crate::server::proto::Service;
+use crate::session::settings::Settings;
+use crate::session::time::{parse_duration, show_duration};
+
+/// For the evictions themselves, and for the kubelet to report the pod gone.
+const MARGIN: Duration = Duration::from_secs(60);
+
+/// A managed upgrade that fails if an evicted pod stays.
+struct Upgrade {
+    /// The node label that names the group or pool.
+    label: &'static str,
+    name: &'static str,
+    timeout: Duration,
+    /// How users raise the timeout, if they can. The cluster does not show whether they have.
+    raise: Option<&'static str>,
+}
+
+const UPGRADES: [Upgrade; 2] = [
+    Upgrade {
+        label: "eks.amazonaws.com/nodegroup",
+        name: "the EKS node group",
+        timeout: Duration::from_secs(15 * 60),
+        raise: None,
+    },
+    Upgrade {
+        label: "kubernetes.azure.com/agentpool",
+        name: "the AKS node pool",
+        timeout: Duration::from_secs(30 * 60),
+        raise: Some("az aks nodepool update --drain-timeout"),
+    },
+];
+
+/// A pod that has the hook.
+struct HeldPod<'a> {
+    service: Name,
+    settings: &'a Settings,
+    node_labels: &'a Value,
+    own_grace: Duration,
+    /// Its own grace period and the longest drain.
+    whole_grace: Duration,
+}
+
+pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
+    let settings: Settings = Settings::try_from(BTreeMap::from_iter(service.settings.clone())).unwrap_or_default();
+    let pods = survey.pods_of(service).filter_map(|pod| {
+        let hook: Hook = serde_json::from_str(text(&pod["metadata"]["annotations"][HOOK_ANNOTATION])).ok()?;
+        Some(HeldPod {
+            service: Name::new(&service.namespace, &service.name),
+            settings: &settings,
+            node_labels: &survey.find("nodes", &Name::new("", text(&pod["spec"]["nodeName"])))?["metadata"]["labels"],
+            own_grace: hook.own_grace(),
+            whole_grace: Duration::from_secs(pod["spec"]["terminationGracePeriodSeconds"].as_u64()?),
+        })
+    });
+    for pod in pods {
+        UPGRADES.iter().for_each(|upgrade| pod.check_upgrade(upgrade, findings));
+        pod.check_karpenter(survey, findings);
+    }
+}
+
+impl HeldPod<'_> {
+    fn check_upgrade(&self, upgrade: &Upgrade, findings: &mut Findings) {
+        let limit: Option<Duration> = self.settings.max_eviction_drain();
+        let drain: Duration = self.settings.longest_drain(self.own_grace, limit.unwrap_or(Duration::MAX));
+        let stay: Duration = (drain + self.own_grace).min(self.whole_grace);
+        let pool: &str = text(&self.node_labels[upgrade.label]);
+        if pool.is_empty() || stay < upgrade.timeout {
+            return;
+        }
+        let Name { namespace, name } = &self.service;
+        let shorten: String = match upgrade.timeout.checked_sub(self.own_grace + MARGIN) {
+            Some(fits) => format!(
+                "kubectl -n {namespace} annotate --overwrite service {name} {PREFIX}max-eviction-drain={}",
+                show_duration(fits)
+            ),
+            None => "lower the pods' own terminationGracePeriodSeconds".into(),
+        };
+        let fix: String = match upgrade.raise {
+            Some(command) => {
+                let minutes: u64 = (self.whole_grace + MARGIN).as_secs().div_ceil(60);
+                format!("raise that with `{command} {minutes}`, or end evicted pods sooner: {shorten}")
+            }
+            None => shorten,
+        };
+        let problem: String = format!(
+            "An evicted pod may stay for {}, but an upgrade of {} {pool} fails after {}{}",
+            show_duration(stay),
+            upgrade.name,
+            show_duration(upgrade.timeout),
+            if upgrade.raise.is_some() { " by default" } else { "" }
+        );
+        // Whoever has chosen a longer limit has probably raised the timeout to match.
+        let severity = if limit.is_some() && upgrade.raise.is_some() { Note } else { Warning };
+        findings.add(severity, "node-upgrade-fails", &format!("Service {}", self.service), &problem, &fix);
+    }
+
+    /// Karpenter deletes each pod one grace period before its node's deadline, past any disruption budget.
+    fn check_karpenter(&self, survey: &Survey, findings: &mut Findings) {
+        let name: &str = text(&self.node_labels["karpenter.sh/nodepool"]);
+        let Some(pool) = survey.find("nodepools", &Name::new("", name)) else { return };
+        let Ok(period) = parse_duration(text(&pool["spec"]["template"]["spec"]["terminationGracePeriod"])) else {
+            return;
+        };
+        if period <= self.whole_grace {
+            let problem: String = format!(
+                "Its terminationGracePeriod is {}, and the pods of {} have a grace period of {}. So Karpenter deletes \
+                 all of them on a node at once, whatever their disruption budget says",
+                show_duration(period),
+                self.service,
+                show_duration(self.whole_grace)
+            );
+            let fix: String = format!(
+                "raise spec.template.spec.terminationGracePeriod well above that, such as to {}, or lower the \
+                 Service's max-drain and restart its pods",
+                show_duration(self.whole_grace * 2)
+            );
+            findings.add(Warning, "deleted-at-once", &format!("NodePool {name}"), &problem, &fix);
+        }
+    }
+}
