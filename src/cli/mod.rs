@@ -225,7 +225,14 @@ async fn uninstall(client: &kube::Client, parts: &[Part]) -> anyhow::Result<()> 
         result = result.and(match part {
             Part::NodeGate => crate::lifecycle::node_gate::remove_all(client).await,
             Part::RestartGuard => crate::lifecycle::restart_guard::remove_all(client).await,
-            Part::Drains => crate::cluster::uninstall::run(client).await,
+            Part::Drains => {
+                // Nothing that goes wrong with the warning stops the removal.
+                match crate::cluster::uninstall::announce_cut_drains(client).await {
+                    Ok(lines) => lines.iter().for_each(|line| eprintln!("{line}")),
+                    Err(error) => eprintln!("drainkeeper: cannot tell which drains this cuts: {error:#}"),
+                }
+                crate::cluster::uninstall::run(client).await
+            }
         });
     }
     result

@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{ListParams, Patch, PatchParams};
+use kube::api::{ListParams, PartialObjectMeta, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
@@ -46,20 +46,11 @@ impl SharedAnnotation {
 
     /// Removes drainkeeper's values from every pod.
     pub(crate) async fn remove_all(self, client: &Client) -> anyhow::Result<()> {
-        let (pods, mut page) = (Api::<Pod>::all(client.clone()), ListParams::default().limit(PAGE));
-        loop {
-            let listed = pods.list_metadata(&page).await?;
-            for pod in &listed {
-                if let Some(value) = self.ours(pod.annotations()) {
-                    let name: Name = name_of(pod);
-                    self.swap(client, &name, Some(value), None).await.with_context(|| format!("pod {name}"))?;
-                }
-            }
-            page.continue_token = listed.metadata.continue_.filter(|token| !token.is_empty());
-            if page.continue_token.is_none() {
-                return Ok(());
-            }
+        let ours = |pod: &PodMetadata| Some((name_of(pod), self.ours(pod.annotations())?.to_owned()));
+        for (pod, value) in find_pods(client, ours).await? {
+            self.swap(client, &pod, Some(&value), None).await.with_context(|| format!("pod {pod}"))?;
         }
+        Ok(())
     }
 
     /// JSON patches, of which at most one applies.
@@ -80,5 +71,21 @@ impl SharedAnnotation {
             ]));
         }
         patches
+    }
+}
+
+pub(super) type PodMetadata = PartialObjectMeta<Pod>;
+
+/// What `pick` finds in the metadata of all the cluster's pods, which are read a page at a time.
+pub(super) async fn find_pods<T>(client: &Client, pick: impl Fn(&PodMetadata) -> Option<T>) -> kube::Result<Vec<T>> {
+    let (pods, mut page) = (Api::<Pod>::all(client.clone()), ListParams::default().limit(PAGE));
+    let mut found: Vec<T> = Vec::new();
+    loop {
+        let listed = pods.list_metadata(&page).await?;
+        found.extend(listed.iter().filter_map(&pick));
+        page.continue_token = listed.metadata.continue_.filter(|token| !token.is_empty());
+        if page.continue_token.is_none() {
+            return Ok(found);
+        }
     }
 }

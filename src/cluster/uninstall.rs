@@ -3,16 +3,49 @@
 use std::time::Duration;
 
 use anyhow::Context;
-use kube::{Client, ResourceExt};
+use kube::runtime::events::{Event, EventType, Recorder};
+use kube::{Client, Resource, ResourceExt};
 use serde_json::json;
 
-use super::eviction::mark::SAFE_TO_EVICT;
+use super::annotation::{PodMetadata, find_pods};
+use super::eviction::mark::{Mark, SAFE_TO_EVICT};
+use super::inject::HOOK_ANNOTATION;
 use super::istio::{DRAINING_LABEL, PERSISTENT_SESSION_LABEL};
 use super::objects::{Kind, MADE_BY_LABEL};
-use super::{cost, name_of};
+use super::{US, cost, name_of, plain};
 
 /// For the stub to leave the proxies before the bodies and the cluster that it names do.
 const STUB_LEAD: Duration = Duration::from_secs(2);
+
+const CUT: &str =
+    "drainkeeper is being uninstalled, which cuts this pod's drain; any session that it still has may break";
+
+/// Returns a line for each drain that `run` will cut. Each pod also gets an Event, since not every Helm shows the lines.
+pub(crate) async fn announce_cut_drains(client: &Client) -> anyhow::Result<Vec<String>> {
+    let pods =
+        find_pods(client, |pod| is_draining(pod).then(|| (name_of(pod), pod.object_ref(&())))).await.map_err(plain)?;
+    let recorder = Recorder::new(client.clone(), US.into());
+    let (reason, action): (String, String) = ("DrainCut".into(), "Uninstall".into());
+    let event = Event { type_: EventType::Warning, reason, note: Some(CUT.into()), action, secondary: None };
+    let mut lines: Vec<String> = Vec::new();
+    for (name, reference) in pods {
+        if let Err(error) = recorder.publish(&event, &reference).await {
+            tracing::warn!("cannot publish an Event on pod {name}: {error}");
+        }
+        lines.push(format!("Warning: pod {name}: {CUT}."));
+    }
+    Ok(lines)
+}
+
+/// The coordinator has gone, so this goes by what it left on the pod. It errs towards naming a pod.
+fn is_draining(pod: &PodMetadata) -> bool {
+    let is_deleted: bool = pod.metadata.deletion_timestamp.is_some() && pod.annotations().contains_key(HOOK_ANNOTATION);
+    match Mark::read(pod.annotations()) {
+        Mark::Ours => true,
+        Mark::Theirs => is_deleted || pod.labels().contains_key(DRAINING_LABEL),
+        Mark::Unset => is_deleted,
+    }
+}
 
 pub async fn run(client: &Client) -> anyhow::Result<()> {
     for kind in Kind::MADE.into_iter().rev() {
@@ -34,4 +67,23 @@ pub async fn run(client: &Client) -> anyhow::Result<()> {
     }
     SAFE_TO_EVICT.remove_all(client).await?;
     cost::remove_all(client).await
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    #[test]
+    fn a_pod_is_named_if_it_is_held_or_may_be() {
+        let is_named = |metadata: Value| is_draining(&serde_json::from_value(json!({ "metadata": metadata })).unwrap());
+        let (deleted, drained) = ("2027-01-15T08:00:00Z", json!({ DRAINING_LABEL: US }));
+        assert!(is_named(json!({ "annotations": { SAFE_TO_EVICT.key: "false", SAFE_TO_EVICT.copy: "false" } })));
+        assert!(is_named(json!({ "annotations": { HOOK_ANNOTATION: "{}" }, "deletionTimestamp": deleted })));
+        assert!(is_named(json!({ "annotations": { SAFE_TO_EVICT.key: "true" }, "labels": drained })));
+        assert!(!is_named(json!({ "annotations": { HOOK_ANNOTATION: "{}", SAFE_TO_EVICT.key: "false" } })));
+        assert!(!is_named(json!({ "deletionTimestamp": deleted })));
+        assert!(!is_named(json!({ "labels": drained })), "it has been released");
+    }
 }

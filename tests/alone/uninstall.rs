@@ -1,14 +1,18 @@
 //! The last test on a cluster.
 
+use tokio::process::Command;
+
 use super::listeners::listener_changes;
 use crate::kube::workload::Spec;
 use crate::kube::{drainkeeper, event, list, meshed, try_run};
 use crate::support::sessions::{Kind, Session, Traffic};
 use crate::support::{pause, until};
 
+const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
+
 #[tokio::test]
 #[ignore = "needs a cluster; `make test` runs it"]
-async fn uninstalling_leaves_nothing_and_pods_still_end() {
+async fn uninstalling_names_the_drains_that_it_cuts_and_leaves_nothing_and_pods_still_end() {
     let workload = Spec::new("uninstall").replicas(2).set("mirror", "true").set("idle-timeout", "8s").deploy().await;
     let drained = workload.ready_pods(2).await.remove(0).name;
     drainkeeper(&format!("drain {drained}")).await;
@@ -17,7 +21,20 @@ async fn uninstalling_leaves_nothing_and_pods_still_end() {
     let sessions = Session::open_many(&workload.client, Kind::Header, 20).await;
     let (traffic, changes) = (Traffic::start(&workload.client, &sessions), listener_changes("default", "client").await);
 
-    try_run("helm", "uninstall drainkeeper -n drainkeeper --wait").await.unwrap();
+    let other = Spec::new("cut").deploy().await;
+    let held = Session::open(&other.client, Kind::Header).await.pod;
+    other.delete(&held).await;
+    let mark = async || other.get(&format!("pods/{held}")).await["metadata"]["annotations"][SAFE_TO_EVICT].clone();
+    until("the mark", 30, async || (mark().await == "false").then_some(())).await;
+
+    let helm =
+        Command::new("helm").args("uninstall drainkeeper -n drainkeeper --wait".split(' ')).output().await.unwrap();
+    let printed = String::from_utf8([helm.stdout, helm.stderr].concat()).unwrap();
+    println!("{printed}");
+    assert!(helm.status.success() && printed.contains(&format!("{}/{held}", other.namespace)));
+    assert!(!printed.contains(&workload.namespace));
+    event(&other.namespace, &held, "DrainCut").await;
+    assert!(other.exists(&held).await && mark().await.is_null());
     pause(3.0).await;
     traffic.assert_unbroken();
     drop(traffic);

@@ -16,6 +16,7 @@ rules:
   {{- if has "drains" .parts }}
   - { apiGroups: [""], resources: [pods], verbs: [list, patch] }
   - { apiGroups: [""], resources: [services], verbs: [list, patch, delete] }
+  - { apiGroups: [events.k8s.io], resources: [events], verbs: [create] }
   - { apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, delete] }
   - { apiGroups: [networking.istio.io], resources: [envoyfilters, workloadentries], verbs: [list, delete] }
   {{- end }}
@@ -40,6 +41,8 @@ metadata:
   namespace: {{ $root.Release.Namespace }}
   {{- include "drainkeeper.cleanUpMetadata" . | nindent 2 }}
     helm.sh/hook-weight: "1"
+    # Helm 3.18 and later show what it says, such as the drains that it cuts.
+    helm.sh/hook-output-log-policy: hook-succeeded,hook-failed
 spec:
   backoffLimit: 3
   template:
