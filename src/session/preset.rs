@@ -83,18 +83,59 @@ pub const PRESETS: [Preset; 11] = [
         ended_by: "DELETE, status 404 on POST",
         idle_timeout: "30m",
     },
+    // The TypeScript, Python and Go SDKs each spell the parameter in their own way.
     Preset {
         name: "mcp-sse",
-        session: "query:sessionId, query:session_id",
+        session: "query:sessionId, query:session_id, query:sessionid",
         minted_in: "sse:endpoint on GET",
         ended_by: "stream-close, status 404 on POST",
         idle_timeout: "30m",
     },
 ];
 
+/// The rest of the presets. The length of [`PRESETS`] is part of its public type, so new ones go here.
+pub(crate) const MORE_PRESETS: &[Preset] = &[
+    // Flask's and Django's cookies last for weeks, which says nothing about how long a user is active.
+    Preset { name: "flask", session: "cookie:session", minted_in: "none", ended_by: "none", idle_timeout: "30m" },
+    Preset { name: "django", session: "cookie:sessionid", minted_in: "none", ended_by: "none", idle_timeout: "30m" },
+    // Rails and Laravel name their cookie after the application, so no fixed name would find it.
+    Preset { name: "rails", session: "sticky-cookie", minted_in: "none", ended_by: "none", idle_timeout: "30m" },
+    Preset { name: "laravel", session: "sticky-cookie", minted_in: "none", ended_by: "none", idle_timeout: "2h" },
+    // Streamlit mints its session id inside the WebSocket, where no proxy sees it. A tab may reconnect to its session
+    // for two minutes (`server.disconnectedSessionTTL`).
+    Preset { name: "streamlit", session: "sticky-cookie", minted_in: "none", ended_by: "none", idle_timeout: "2m" },
+    // Uploads and downloads carry no id of Gradio's, so they need the cookie. A caller that keeps no cookie sends its
+    // `session_hash`, or fetches the result of `/call/NAME` from a path that ends in the event's id. That path is a
+    // `minted-url`, because `/call/*/{id}` would take the name in `/call/v2/NAME` for an id that all callers share.
+    Preset {
+        name: "gradio",
+        session: "sticky-cookie, query:session_hash, path:/**/heartbeat/{id}, minted-url, \
+                  body:/session_hash on POST /**/queue/join, body:/session_hash on POST /**/run/*, \
+                  body:/session_hash on POST /**/call/*, body:/session_hash on POST /**/cancel",
+        minted_in: "json:/event_id on POST /**/call/*, json:/event_id on POST /**/call/v2/*",
+        ended_by: "none",
+        idle_timeout: "30m",
+    },
+    // A `DELETE` cancels one query, but not the transaction that shares its session. Trino itself abandons both after
+    // five idle minutes. `partialCancel` comes before `executing/{id}`, which would take that word for the id.
+    Preset {
+        name: "trino",
+        session: "path:/**/v1/statement/queued/{id}, path:/**/v1/statement/executing/partialCancel/{id}, \
+                  path:/**/v1/statement/executing/{id}, path:/**/v1/query/{id}, header:x-trino-transaction-id",
+        minted_in: "json:/id on POST /**/v1/statement, header:x-trino-started-transaction-id",
+        ended_by: "none",
+        idle_timeout: "5m",
+    },
+];
+
 impl Preset {
     pub fn named(name: &str) -> Option<&'static Self> {
-        PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(name))
+        Self::all().find(|preset| preset.name.eq_ignore_ascii_case(name))
+    }
+
+    /// [`PRESETS`], and then [`MORE_PRESETS`].
+    pub(crate) fn all() -> impl Iterator<Item = &'static Self> {
+        PRESETS.iter().chain(MORE_PRESETS)
     }
 }
 
@@ -109,7 +150,7 @@ mod tests {
     #[test]
     fn a_preset_is_what_a_user_could_have_written_and_the_docs_say_what() {
         let docs = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/applications.md"));
-        for Preset { name, session, minted_in, ended_by, idle_timeout } in PRESETS {
+        for &Preset { name, session, minted_in, ended_by, idle_timeout } in Preset::all() {
             let named = settings(&[("session", &name.to_uppercase())]);
             let spelled = settings(&[
                 ("session", session),
