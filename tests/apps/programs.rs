@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -16,12 +17,16 @@ use crate::envoy::rig::Rig;
 use crate::support::until;
 
 const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/apps");
+const PYTHON: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/apps/.venv/bin/python");
 const TOMCAT: &str = "/usr/share/tomcat10";
 
 #[derive(Clone, Copy)]
 pub enum Server {
     Tomcat,
     Chromedriver,
+    Flask,
+    Streamlit,
+    Gradio,
     /// A file in `servers/`.
     Node(&'static str),
 }
@@ -61,7 +66,9 @@ impl Server {
             Self::Tomcat => "java",
             Self::Chromedriver => "chromedriver",
             Self::Node(_) => "node",
+            Self::Flask | Self::Streamlit | Self::Gradio => PYTHON,
         });
+        command.env("POD", &pod).env("TMPDIR", &home);
         match self {
             Self::Tomcat => command
                 .args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx256m", "-cp"])
@@ -70,8 +77,22 @@ impl Server {
                 .args([format!("-Dpod.name={pod}"), format!("-Dpod.host={host}"), format!("-Dpod.port={port}")])
                 .args([&format!("-Dpod.files={HERE}/tomcat"), "org.apache.catalina.startup.Bootstrap"])
                 .args(["-config", &format!("{HERE}/tomcat/conf/server.xml"), "start"]),
-            Self::Chromedriver => command.arg("--port=0").env("TMPDIR", &home).env("HOME", &home),
+            Self::Chromedriver => command.arg("--port=0").env("HOME", &home),
             Self::Node(file) => command.args([format!("{HERE}/servers/{file}.js"), pod, host, port]),
+            Self::Flask => command
+                .args(["-m", "flask", "--app", &format!("{HERE}/servers/flask_app.py"), "run"])
+                .args(["--host", &host, "--port", &port]),
+            // Without its two addresses, Streamlit would ask a public service for the machine's own.
+            Self::Streamlit => command
+                .args(["-m", "streamlit", "run", &format!("{HERE}/servers/streamlit_app.py")])
+                .args(["--server.address", &host, "--browser.serverAddress", &host, "--server.port", &port])
+                .args(["--server.headless=true", "--server.fileWatcherType=none", "--browser.gatherUsageStats=false"])
+                .env("HOME", &home),
+            Self::Gradio => command
+                .arg(format!("{HERE}/servers/gradio_app.py"))
+                .envs([("GRADIO_SERVER_NAME", &host), ("GRADIO_SERVER_PORT", &port)])
+                .envs([("GRADIO_ANALYTICS_ENABLED", "False"), ("HF_HUB_OFFLINE", "1")])
+                .env("HOME", &home),
         };
         let mut process = Process::spawn(command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log));
         until("a server to listen", 90, async || {
@@ -115,8 +136,10 @@ pub struct Tally {
 }
 
 impl Clients {
-    pub fn start(client: &str, url: &str) -> Self {
+    /// Browsers keep their profiles in `scratch`.
+    pub fn start(client: &str, url: &str, scratch: &Path) -> Self {
         let mut command = Command::new("node");
+        command.env("TMPDIR", scratch).env("HOME", scratch);
         command.args([&format!("{HERE}/driver.js"), client, url]).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut process = Process::spawn(&mut command);
         Self { answers: BufReader::new(process.child.stdout.take().unwrap()).lines(), process }

@@ -1,26 +1,11 @@
 // Selenium's client. Each session is a Chromium that stays off the network.
 import assert from "node:assert/strict";
 import { Builder } from "selenium-webdriver";
-import { Options } from "selenium-webdriver/chrome.js";
-
-const FLAGS = [
-  "--headless",
-  "--disable-gpu",
-  "--disable-quic",
-  "--disable-dev-shm-usage",
-  "--no-first-run",
-  "--no-proxy-server",
-  "--disable-background-networking",
-  "--disable-component-update",
-  "--disable-sync",
-  "--host-resolver-rules=MAP * ~NOTFOUND",
-  // Chromium does not start as root with its sandbox on.
-  ...(process.getuid?.() === 0 ? ["--no-sandbox"] : []),
-];
+import { offlineOptions } from "../browser.js";
 
 export async function open(url) {
   const builder = new Builder().disableEnvironmentOverrides().usingServer(url).forBrowser("chrome");
-  const driver = await builder.setChromeOptions(new Options().addArguments(...FLAGS)).build();
+  const driver = await builder.setChromeOptions(offlineOptions()).build();
   // Each chromedriver keeps its profiles in a directory that is named after its pod.
   const [pod] = (await driver.getCapabilities()).get("chrome").userDataDir.match(/chat-\d+/);
   return {
