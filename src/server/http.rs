@@ -67,6 +67,16 @@ impl From<Router> for Site {
     }
 }
 
+impl Site {
+    /// A proxy that finds the port full routes without us, so that is a gap. A peer that is only over its own share
+    /// causes none, or any one pod could hold every drain.
+    fn note_excess(&self, port: &Port, excess: Excess) {
+        if let (Excess::Total, Some(processor)) = (excess, &self.processor) {
+            port.gaps.run(|| processor.keeper.update(|fleet, now| fleet.note_gap(now, now)));
+        }
+    }
+}
+
 /// Once `closing`, it takes no new connection or request, and finishes those that it has.
 pub async fn serve(
     listener: TcpListener,
@@ -80,7 +90,7 @@ pub async fn serve(
     let threads = available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
     let threads = site.processor.is_some().then(|| LocalPoolHandle::new(threads));
     let (port, mut connections) = (Arc::new(port), JoinSet::new());
-    let (errors, gaps) = (Sparingly::default(), Sparingly::default());
+    let errors = Sparingly::default();
     while let Some(accepted) = closing.run_until_cancelled(listener.accept()).await {
         let (stream, peer) = match accepted.and_then(|(stream, peer)| Ok((stream.into_std()?, peer.ip()))) {
             Ok((stream, peer)) => (stream, peer.to_canonical()),
@@ -97,12 +107,9 @@ pub async fn serve(
         }
         let (permit, handshake_to_do) = match admit(&port, peer, config) {
             Ok(admitted) => admitted,
-            Err(refusal) => {
-                // A proxy that finds the port full routes without us. A peer that is only over its own share causes
-                // no gap, or any one pod could hold every drain.
-                if let (Refusal::Connections, Some(processor)) = (port.record(peer, refusal), &site.processor) {
-                    gaps.run(|| processor.keeper.update(|fleet, now| fleet.note_gap(now, now)));
-                }
+            Err((refusal, excess)) => {
+                port.record(peer, refusal);
+                site.note_excess(&port, excess);
                 continue;
             }
         };
@@ -127,13 +134,13 @@ pub async fn serve(
 type Handshake = (Arc<ServerConfig>, Permit);
 
 /// Takes a new connection's part of the port's quotas.
-fn admit(port: &Port, peer: IpAddr, tls: Option<Arc<ServerConfig>>) -> Result<(Permit, Option<Handshake>), Refusal> {
+fn admit(port: &Port, peer: IpAddr, tls: Option<Arc<ServerConfig>>) -> Result<(Permit, Option<Handshake>), (Refusal, Excess)> {
     let permit = port.connections.take_one(peer).map_err(|excess| match excess {
-        Excess::Total => Refusal::Connections,
-        Excess::Peer => Refusal::PeerConnections,
+        Excess::Total => (Refusal::Connections, excess),
+        Excess::Peer => (Refusal::PeerConnections, excess),
     })?;
     let handshake = tls.map(|config| port.handshakes.take_one(peer).map(|permit| (config, permit)));
-    Ok((permit, handshake.transpose().map_err(|_| Refusal::Handshakes)?))
+    Ok((permit, handshake.transpose().map_err(|excess| (Refusal::Handshakes, excess))?))
 }
 
 /// Does the TLS handshake, if there is one, and then serves. The socket joins the runtime that this runs on.

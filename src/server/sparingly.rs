@@ -4,14 +4,25 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-const AT_MOST_EVERY: Duration = Duration::from_secs(10);
+const LOG_PERIOD: Duration = Duration::from_secs(10);
 
-/// Holds when it last ran something.
-#[derive(Default)]
-pub struct Sparingly(Mutex<Option<Instant>>);
+pub struct Sparingly {
+    period: Duration,
+    last_run: Mutex<Option<Instant>>,
+}
+
+impl Default for Sparingly {
+    fn default() -> Self {
+        Self::every(LOG_PERIOD)
+    }
+}
 
 impl Sparingly {
-    /// Runs `action` the first time, and then at most once in ten seconds.
+    pub fn every(period: Duration) -> Self {
+        Self { period, last_run: Mutex::default() }
+    }
+
+    /// Runs `action` the first time, and then at most once in each period.
     pub fn run(&self, action: impl FnOnce()) {
         if self.is_due(Instant::now()) {
             action();
@@ -19,8 +30,8 @@ impl Sparingly {
     }
 
     fn is_due(&self, now: Instant) -> bool {
-        let mut last = self.0.lock();
-        let is_due = last.is_none_or(|last| now >= last + AT_MOST_EVERY);
+        let mut last = self.last_run.lock();
+        let is_due = last.is_none_or(|last| now >= last + self.period);
         if is_due {
             *last = Some(now);
         }

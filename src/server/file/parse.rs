@@ -355,6 +355,8 @@ services:
             assert!(error.starts_with("line 7, ") && error.contains("more than 1000000 values"), "{error}");
         }
         assert!(parse(b"services: &loop [*loop]").is_err());
+        let long_text = format!("a: &a {}\nx-b: [{}]\nservices: []\n", "x".repeat(1 << 20), ["*a"; 200].join(", "));
+        assert!(parse(long_text.as_bytes()).is_err());
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! One port's quotas, and the record of what it has refused.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
@@ -13,6 +14,9 @@ use tonic::Status;
 use super::limits::{Limits, MAX_HEADER_BYTES};
 use super::quota::Quota;
 use crate::server::sparingly::Sparingly;
+
+/// Recording a gap visits every pod under the fleet's lock, so a flood of refusals records one only this often.
+const GAP_PERIOD: Duration = Duration::from_secs(1);
 
 type Labels = Vec<(&'static str, &'static str)>;
 
@@ -94,6 +98,7 @@ impl PortMetrics {
             requests: Quota::new(limits.requests),
             bodies: Quota::new(limits.bodies),
             refusals: Refusal::LABELS.map(record).into(),
+            gaps: Sparingly::every(GAP_PERIOD),
             open: self.connections.get_or_create(&vec![port]).clone(),
         }
     }
@@ -106,6 +111,7 @@ pub struct Port {
     pub(super) requests: Quota,
     pub(super) bodies: Quota,
     pub(super) open: Gauge,
+    pub(super) gaps: Sparingly,
     refusals: Vec<(Refusal, Counter, Sparingly)>,
 }
 

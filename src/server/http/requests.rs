@@ -62,8 +62,12 @@ impl Service<Request<Incoming>> for Handler {
     fn call(&self, request: Request<Incoming>) -> Self::Future {
         let connection = self.0.clone();
         connection.has_sent_a_request.store(true, Ordering::Relaxed);
-        let Ok(permit) = connection.port.requests.take_one(connection.peer) else {
-            return ready(Ok(connection.refuse(Refusal::Requests).response(is_grpc(&request)))).boxed();
+        let permit = match connection.port.requests.take_one(connection.peer) {
+            Ok(permit) => permit,
+            Err(excess) => {
+                connection.site.note_excess(&connection.port, excess);
+                return ready(Ok(connection.refuse(Refusal::Requests).response(is_grpc(&request)))).boxed();
+            }
         };
         let Some(processor) = connection.site.processor.as_ref().filter(|_| request.uri().path() == ext_proc::METHOD)
         else {

@@ -205,8 +205,8 @@ spec:
 {{- end }}
 {{- /*
 The user's resources, with a memory limit unless they have one. It is 1 GiB for the watches and the connections, and
-2 KiB for each of maxSessions: a namespace may hold four times as many, each with two ids takes about 420 bytes, and
-the tables count as full at 85% of the limit. It is at least twice the request, which a user may have raised instead.
+2 KiB for each of maxSessions. A namespace may hold four times as many, and the tables count as full at 85% of the limit,
+which leaves 435 bytes a session. It is at least twice the request, which a user may have raised instead.
 */}}
 {{- define "drainkeeper.coordinator.resources" }}
 {{- $resources := deepCopy (.Values.resources | default dict) }}
