@@ -146,7 +146,13 @@ impl Caller {
 impl Rbac {
     /// `is_users_choice` if the user named the namespace. Only then does a denial count against the user, who may
     /// well have the right in few of those that we try.
-    async fn may(&self, user: &Arc<User>, right: Right, namespace: &str, is_users_choice: bool) -> Result<bool, Status> {
+    async fn may(
+        &self,
+        user: &Arc<User>,
+        right: Right,
+        namespace: &str,
+        is_users_choice: bool,
+    ) -> Result<bool, Status> {
         let question = (user.clone(), right, namespace.to_owned());
         if let Some(allowed) = self.rights.get(&question) {
             return Ok(allowed);

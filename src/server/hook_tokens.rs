@@ -71,7 +71,8 @@ impl HookTokens {
     /// The queue, and the name of the budget that pays.
     fn queue_for(&self, token: &str, peer: IpAddr) -> (&Throttle, String) {
         let claimed = claimed_pod(token);
-        match claimed.and_then(|uid| self.index.read().pod_by_uid(&uid).map(|pod| (pod.name.clone(), pod.ips.clone()))) {
+        match claimed.and_then(|uid| self.index.read().pod_by_uid(&uid).map(|pod| (pod.name.clone(), pod.ips.clone())))
+        {
             Some((name, ips)) if ips.contains(&peer) => (&self.from_own_pod, name.to_string()),
             Some((name, _)) => (&self.from_elsewhere, name.to_string()),
             None => (&self.unknown, peer.to_string()),
@@ -119,8 +120,8 @@ mod tests {
         let (mut index, keeper) = (Index::new("cluster.local"), Keeper::in_memory(Default::default()));
         for n in 0..pods {
             let metadata = json!({ "namespace": "shop", "name": format!("chat-{n}"), "uid": format!("uid-{n}") });
-            let pod: Pod = serde_json::from_value(json!({ "metadata": metadata, "status": { "podIP": address(n) } }))
-                .unwrap();
+            let pod: Pod =
+                serde_json::from_value(json!({ "metadata": metadata, "status": { "podIP": address(n) } })).unwrap();
             let info = PodInfo::from(&pod);
             keeper.update(|fleet, now| index.apply(Seen::Pod(info.name.clone(), Some(info.into())), fleet, now));
         }
@@ -132,7 +133,8 @@ mod tests {
         let api = MockReviews::default();
         let tokens = tokens(&api, 1000);
         // Pod 0 sends nonsense, and forges its own token and that of every other pod.
-        let bad: Vec<_> = (0..1000).flat_map(|n| [format!("{n}"), token(0, &format!("{n}")), token(n, "bad")]).collect();
+        let bad: Vec<_> =
+            (0..1000).flat_map(|n| [format!("{n}"), token(0, &format!("{n}")), token(n, "bad")]).collect();
         let good: Vec<_> = (1..1000).map(|n| (token(n, "good"), address(n))).collect();
         let (refused, admitted) = tokio::join!(
             join_all(bad.iter().map(|token| tokens.identify(token, address(0)))),

@@ -134,7 +134,11 @@ pub async fn serve(
 type Handshake = (Arc<ServerConfig>, Permit);
 
 /// Takes a new connection's part of the port's quotas.
-fn admit(port: &Port, peer: IpAddr, tls: Option<Arc<ServerConfig>>) -> Result<(Permit, Option<Handshake>), (Refusal, Excess)> {
+fn admit(
+    port: &Port,
+    peer: IpAddr,
+    tls: Option<Arc<ServerConfig>>,
+) -> Result<(Permit, Option<Handshake>), (Refusal, Excess)> {
     let permit = port.connections.take_one(peer).map_err(|excess| match excess {
         Excess::Total => (Refusal::Connections, excess),
         Excess::Peer => (Refusal::PeerConnections, excess),

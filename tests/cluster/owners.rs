@@ -72,7 +72,12 @@ async fn a_pod_that_its_service_stops_selecting_keeps_its_sessions() {
     let (control, workload) = tokio::join!(spec.control().deploy(), spec.deploy());
     let ((lost, without), (kept, with)) = tokio::join!(switch(&control), switch(&workload));
     let missed = |reached: &[bool]| reached.iter().filter(|reached| !**reached).count();
-    println!("{} of {} requests missed the owner, and {} without drainkeeper", missed(&with), with.len(), missed(&without));
+    println!(
+        "{} of {} requests missed the owner, and {} without drainkeeper",
+        missed(&with),
+        with.len(),
+        missed(&without)
+    );
     assert!(missed(&without) >= REQUESTS_AFTER_THE_SWITCH);
     // istiod drops the pod before it hears of the overlay that brings it back. A plain Envoy never loses it.
     assert!(missed(&with) <= if meshed().await { REQUESTS_AFTER_THE_SWITCH / 3 } else { 0 });

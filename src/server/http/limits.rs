@@ -54,12 +54,8 @@ impl Limits {
     pub const PLAIN_ENVOY: Self = Self { name: "xds", percent_of_files: 25, ..Self::MESH };
 
     /// The one port of `serve --file`, whose callers often all have the loopback address.
-    pub const STANDALONE: Self = Self {
-        name: "all",
-        connections: Limit { total: 65_536, per_peer: 8192 },
-        percent_of_files: 80,
-        ..Self::MESH
-    };
+    pub const STANDALONE: Self =
+        Self { name: "all", connections: Limit { total: 65_536, per_peer: 8192 }, percent_of_files: 80, ..Self::MESH };
 
     /// Any pod may call. A hook has one connection at a time, and an API server one for each review in progress.
     pub const WEBHOOK: Self = Self {
