@@ -41,7 +41,7 @@ pub struct Context {
     pub metrics: Arc<Mutex<Registry>>,
 }
 
-/// Work that never returns. If it does, the process ends.
+/// Work that never returns. If it does, that is logged and counted, and a controller is started again.
 pub type Work = BoxFuture<'static, anyhow::Result<()>>;
 
 #[derive(Default)]

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use axum::Router;
 use k8s_openapi::api::core::v1::Service;
 use kube::{Api, Client, Resource};
 use parking_lot::RwLock;
@@ -19,13 +18,13 @@ use super::health::{self, Health};
 use super::http::Limits;
 use super::tasks::Tasks;
 use super::throttle::Throttles;
-use super::{Audience, Running, Store, grpc, hooks, http, memory, open_keeper};
+use super::{Audience, Running, Store, grpc, hooks, http, memory, modules, open_keeper};
 use crate::cluster::authority::Authority;
 use crate::cluster::events::Events;
 use crate::cluster::index::{Index, SharedIndex};
 use crate::cluster::inject::Injector;
 use crate::cluster::istio::filters::Mesh;
-use crate::cluster::lease::{self, Leadership};
+use crate::cluster::lease;
 use crate::cluster::plan::Coordinator;
 use crate::cluster::writer::Writer;
 use crate::cluster::{US, admission, cost, eviction};
@@ -114,7 +113,7 @@ pub async fn start(mut options: Options, policy: Policy) -> anyhow::Result<Runni
         hook_pull_policy,
         metrics: health.modules.clone(),
     };
-    let webhooks = start_modules(&options.lifecycle, &context, &leadership, &mut tasks).await?.merge(evictions);
+    let webhooks = modules::start(&options.lifecycle, &context, &leadership, &mut tasks).await?.merge(evictions);
     health.done("watches");
 
     let namespaces = options
@@ -183,20 +182,4 @@ async fn own_service(client: &Client) -> anyhow::Result<(Service, IpAddr)> {
     })?;
     let ip = own.spec.as_ref().and_then(|spec| spec.cluster_ip.as_ref()?.parse().ok());
     Ok((own, ip.context("our Service has no cluster IP")?))
-}
-
-/// Returns their webhooks.
-async fn start_modules(
-    options: &lifecycle::Options,
-    context: &lifecycle::Context,
-    leadership: &Leadership,
-    tasks: &mut Tasks,
-) -> anyhow::Result<Router> {
-    let mut webhooks = Router::new();
-    for module in tasks.during(lifecycle::start(options, context)).await?? {
-        webhooks = webhooks.merge(module.webhooks);
-        module.watches.into_iter().for_each(|watches| tasks.spawn(module.name, watches));
-        module.controller.into_iter().for_each(|work| tasks.spawn(module.name, leadership.clone().run(work)));
-    }
-    Ok(webhooks)
 }

@@ -15,6 +15,7 @@ mod memory;
 mod metrics;
 #[cfg(test)]
 mod mock_reviews;
+mod modules;
 mod sparingly;
 pub mod standalone;
 pub mod tasks;
