@@ -19,6 +19,10 @@ use crate::drain::state::Reason;
 const MAX_NOTE_BYTES: usize = 1000;
 const QUEUE: usize = 4096;
 
+/// The name that this crate uses for [`Remark`].
+pub(crate) use self::Remark as PendingEvent;
+
+/// An Event that is yet to be published.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Remark {
     pub kind: Kind,
@@ -29,7 +33,7 @@ pub struct Remark {
     pub note: String,
 }
 
-impl From<&Notice> for Remark {
+impl From<&Notice> for PendingEvent {
     fn from(notice: &Notice) -> Self {
         let release = notice.drain.release;
         let (warning, reason) = match notice.kind {
@@ -86,7 +90,7 @@ impl Events {
     }
 
     /// For what every replica sees. The leader publishes it.
-    pub fn say(&self, remark: Remark) {
+    pub fn say(&self, remark: PendingEvent) {
         let object = ObjectReference {
             api_version: Some("v1".into()),
             kind: Some(remark.kind.resource().kind),

@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use self::lean::Lean;
 use super::index::Seen;
-use super::istio::routes::Leads;
+use super::istio::routes::RouteTargets;
 use super::istio::rules::Rule;
 use super::objects::Kind;
 use super::{is_status, name_of};
@@ -38,7 +38,7 @@ pub fn all(client: &Client, istio: bool) -> (BTreeSet<&'static str>, BoxStream<'
     let custom = |group: &str, version: &str, kind: &'static str| -> Api<Lean<Value, IgnoredAny>> {
         Api::all_with(client.clone(), &ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind)))
     };
-    let routes = |group: &str, version: &str, kind: &'static str, read: fn(&str, &Value) -> Leads| {
+    let routes = |group: &str, version: &str, kind: &'static str, read: fn(&str, &Value) -> RouteTargets| {
         follow(kind, custom(group, version, kind), move |name, route| {
             let leads = route.map(|route| read(&name.namespace, &route.spec.unwrap_or_default()));
             Seen::Route(kind, name, leads)
@@ -67,10 +67,10 @@ pub fn all(client: &Client, istio: bool) -> (BTreeSet<&'static str>, BoxStream<'
             },
         ));
         watches.extend([
-            routes("networking.istio.io", "v1beta1", "VirtualService", Leads::of_virtual_service),
-            routes("networking.k8s.io", "v1", "Ingress", Leads::of_ingress),
-            routes("gateway.networking.k8s.io", "v1", "HTTPRoute", Leads::of_gateway_route),
-            routes("gateway.networking.k8s.io", "v1", "GRPCRoute", Leads::of_gateway_route),
+            routes("networking.istio.io", "v1beta1", "VirtualService", RouteTargets::of_virtual_service),
+            routes("networking.k8s.io", "v1", "Ingress", RouteTargets::of_ingress),
+            routes("gateway.networking.k8s.io", "v1", "HTTPRoute", RouteTargets::of_gateway_route),
+            routes("gateway.networking.k8s.io", "v1", "GRPCRoute", RouteTargets::of_gateway_route),
         ]);
     }
     let (kinds, streams): (BTreeSet<_>, Vec<_>) = watches.into_iter().unzip();

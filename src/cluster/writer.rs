@@ -15,7 +15,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, interval_at};
 
 use self::queue::Queue;
-use super::index::{Index, SharedIndex, Unit};
+use super::index::{Index, ReconcileKey, SharedIndex};
 use super::istio::filters::Mesh;
 use super::istio::{DRAINING_LABEL, PERSISTENT_SESSION_LABEL, budget, overlay};
 use super::lease::Leadership;
@@ -51,7 +51,11 @@ struct Wanted {
 
 impl Writer {
     /// `stale` names units whose objects may have to change. Each term of office begins by writing everything.
-    pub async fn run(self, mut leadership: Leadership, mut stale: mpsc::UnboundedReceiver<Unit>) -> anyhow::Result<()> {
+    pub async fn run(
+        self,
+        mut leadership: Leadership,
+        mut stale: mpsc::UnboundedReceiver<ReconcileKey>,
+    ) -> anyhow::Result<()> {
         loop {
             tokio::select! {
                 () = leadership.until(true) => tokio::select! {
@@ -63,7 +67,7 @@ impl Writer {
         }
     }
 
-    async fn lead(&self, stale: &mut mpsc::UnboundedReceiver<Unit>) -> anyhow::Result<()> {
+    async fn lead(&self, stale: &mut mpsc::UnboundedReceiver<ReconcileKey>) -> anyhow::Result<()> {
         let mut written = loop {
             match self.find_existing().await {
                 Ok(found) => break found,
@@ -99,8 +103,8 @@ impl Writer {
                 _ = retry.tick() => due = std::mem::take(&mut failed),
                 _ = meshed.changed() => due = self.all_units(&written),
                 _ = repair_filters.tick() => {
-                    written.get_mut(&Unit::Filters).map(doubt);
-                    due.insert(Unit::Filters);
+                    written.get_mut(&ReconcileKey::Filters).map(doubt);
+                    due.insert(ReconcileKey::Filters);
                 }
                 _ = repair.tick() => {
                     written.values_mut().for_each(doubt);
@@ -111,11 +115,11 @@ impl Writer {
     }
 
     /// Empty for the filters, and for a pod that has gone and left nothing behind.
-    fn namespace_of(&self, unit: &Unit, written: &HashMap<Unit, Written>) -> String {
+    fn namespace_of(&self, unit: &ReconcileKey, written: &HashMap<ReconcileKey, Written>) -> String {
         let name = match unit {
-            Unit::Filters => None,
-            Unit::Service(name) => Some(name.clone()),
-            Unit::Pod(uid) => {
+            ReconcileKey::Filters => None,
+            ReconcileKey::Service(name) => Some(name.clone()),
+            ReconcileKey::Pod(uid) => {
                 let left_behind = || Some(written.get(unit)?.keys().next()?.1.clone());
                 self.index.read().pod_by_uid(uid).map(|pod| pod.name.clone()).or_else(left_behind)
             }
@@ -123,13 +127,13 @@ impl Writer {
         name.unwrap_or_default().namespace
     }
 
-    fn all_units(&self, written: &HashMap<Unit, Written>) -> BTreeSet<Unit> {
+    fn all_units(&self, written: &HashMap<ReconcileKey, Written>) -> BTreeSet<ReconcileKey> {
         self.index.read().units().chain(written.keys().cloned()).collect()
     }
 
     /// What an earlier process made, so that what is no longer wanted gets removed.
-    async fn find_existing(&self) -> kube::Result<HashMap<Unit, Written>> {
-        let mut found: HashMap<Unit, Written> = HashMap::new();
+    async fn find_existing(&self) -> kube::Result<HashMap<ReconcileKey, Written>> {
+        let mut found: HashMap<ReconcileKey, Written> = HashMap::new();
         for kind in Kind::MADE {
             for object in kind.marked(&self.client, MADE_BY_LABEL).await? {
                 if let Some(unit) = unit_of(kind, &object, &self.index.read()) {
@@ -140,7 +144,7 @@ impl Writer {
         Ok(found)
     }
 
-    async fn write(&self, mut written: Written, unit: Unit) -> (Unit, Written, anyhow::Result<()>) {
+    async fn write(&self, mut written: Written, unit: ReconcileKey) -> (ReconcileKey, Written, anyhow::Result<()>) {
         let wanted = self.wanted(&unit, &self.index.read());
         let result = async {
             if let Some((kind, name, uid, metadata)) = wanted.patch {
@@ -182,10 +186,10 @@ impl Writer {
     }
 
     /// Requests wait for the fleet's lock, so data is only copied out under it.
-    fn wanted(&self, unit: &Unit, index: &Index) -> Wanted {
+    fn wanted(&self, unit: &ReconcileKey, index: &Index) -> Wanted {
         let meshed = *self.meshed.borrow();
         match unit {
-            Unit::Filters if meshed => {
+            ReconcileKey::Filters if meshed => {
                 let mut services: Vec<ServiceSpec> =
                     self.keeper.read(|fleet, _| fleet.services().map(|service| service.spec.clone()).collect());
                 services.retain(|spec| index.service(&spec.name).is_some_and(|info| !info.headless));
@@ -198,8 +202,8 @@ impl Writer {
                 }
                 Wanted { objects: fitted.objects, patch: None }
             }
-            Unit::Filters => Wanted::default(),
-            Unit::Service(name) => {
+            ReconcileKey::Filters => Wanted::default(),
+            ReconcileKey::Service(name) => {
                 let Some(info) = index.service(name) else { return Wanted::default() };
                 let (is_ours, mirrored) = self.keeper.read(|fleet, _| {
                     let service = fleet.service(name);
@@ -214,7 +218,7 @@ impl Writer {
                         .map(|patch| (Kind::Service, name.clone(), info.uid.clone(), patch)),
                 }
             }
-            Unit::Pod(uid) => {
+            ReconcileKey::Pod(uid) => {
                 let Some(info) = index.pod_by_uid(uid) else { return Wanted::default() };
                 let copied = self.keeper.read(|fleet, _| {
                     let pod = fleet.pod(uid)?;
@@ -233,16 +237,16 @@ impl Writer {
 }
 
 /// The unit for which an object with our label was made. Anyone can copy the label, and name any UID as the owner.
-fn unit_of(kind: Kind, object: &DynamicObject, index: &Index) -> Option<Unit> {
+fn unit_of(kind: Kind, object: &DynamicObject, index: &Index) -> Option<ReconcileKey> {
     if kind == Kind::EnvoyFilter {
-        return Some(Unit::Filters);
+        return Some(ReconcileKey::Filters);
     }
     let (namespace, owner) = (object.namespace()?, object.owner_references().first()?);
     if owner.kind != "Pod" {
-        return Some(Unit::Service(Name::new(namespace, &owner.name)));
+        return Some(ReconcileKey::Service(Name::new(namespace, &owner.name)));
     }
     let uid = owner.uid.as_str().into();
-    index.pod_by_uid(&uid).is_none_or(|pod| pod.name.namespace == namespace).then_some(Unit::Pod(uid))
+    index.pod_by_uid(&uid).is_none_or(|pod| pod.name.namespace == namespace).then_some(ReconcileKey::Pod(uid))
 }
 
 /// The patch that adds or removes our value of a label. A user's own value is left alone.
@@ -268,7 +272,7 @@ mod tests {
             let object = json!({ "metadata": { "namespace": namespace, "name": "it", "ownerReferences": [owner] } });
             unit_of(Kind::WorkloadEntry, &serde_json::from_value(object).unwrap(), &world.index)
         };
-        assert_eq!((unit("shop", "Pod"), unit("other", "Pod")), (Some(Unit::Pod("a".into())), None));
-        assert_eq!(unit("other", "Service"), Some(Unit::Service("other/chat".into())));
+        assert_eq!((unit("shop", "Pod"), unit("other", "Pod")), (Some(ReconcileKey::Pod("a".into())), None));
+        assert_eq!(unit("other", "Service"), Some(ReconcileKey::Service("other/chat".into())));
     }
 }

@@ -7,7 +7,7 @@ use kube::Client;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::cluster::events::Events;
-use crate::cluster::index::{SharedIndex, Unit};
+use crate::cluster::index::{ReconcileKey, SharedIndex};
 use crate::cluster::watch::{self as watches, Watched};
 use crate::store::keeper::{Keeper, Update};
 
@@ -15,7 +15,7 @@ pub struct Watcher {
     pub index: SharedIndex,
     pub keeper: Keeper,
     pub events: Events,
-    pub stale: mpsc::UnboundedSender<Unit>,
+    pub stale: mpsc::UnboundedSender<ReconcileKey>,
 }
 
 impl Watcher {
@@ -57,13 +57,17 @@ impl Watcher {
 pub async fn announce(
     mut updates: mpsc::UnboundedReceiver<Arc<Update>>,
     events: Events,
-    stale: mpsc::UnboundedSender<Unit>,
+    stale: mpsc::UnboundedSender<ReconcileKey>,
 ) -> anyhow::Result<()> {
     while let Some(update) = updates.recv().await {
         update.notices.iter().for_each(|notice| events.say(notice.into()));
-        let filters = update.settings_changed.then_some(Unit::Filters);
-        let units =
-            update.services.iter().cloned().map(Unit::Service).chain(update.pods.iter().cloned().map(Unit::Pod));
+        let filters = update.settings_changed.then_some(ReconcileKey::Filters);
+        let units = update
+            .services
+            .iter()
+            .cloned()
+            .map(ReconcileKey::Service)
+            .chain(update.pods.iter().cloned().map(ReconcileKey::Pod));
         units.chain(filters).try_for_each(|unit| stale.send(unit))?;
     }
     Ok(())

@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 
-use super::events::Remark;
-use super::istio::routes::Leads;
+use super::events::PendingEvent;
+use super::istio::routes::RouteTargets;
 use super::istio::rules::Rule;
 use super::pod::PodInfo;
 use super::service::ServiceInfo;
@@ -31,8 +31,11 @@ pub enum Seen {
     Service(Name, Option<Box<ServiceInfo>>),
     Pod(Name, Option<Box<PodInfo>>),
     Rule(Name, Option<Rule>),
-    Route(&'static str, Name, Option<Leads>),
+    Route(&'static str, Name, Option<RouteTargets>),
 }
+
+/// The name that this crate uses for [`Unit`].
+pub(crate) use self::Unit as ReconcileKey;
 
 /// Something for which drainkeeper writes objects or labels.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -45,8 +48,8 @@ pub enum Unit {
 /// What a change calls for, beyond what it did to the fleet.
 #[derive(Default)]
 pub struct Effects {
-    pub stale: BTreeSet<Unit>,
-    pub remarks: Vec<Remark>,
+    pub stale: BTreeSet<ReconcileKey>,
+    pub remarks: Vec<PendingEvent>,
 }
 
 #[derive(Default)]
@@ -63,7 +66,7 @@ pub struct Index {
     pods: BTreeMap<Name, PodInfo>,
     pod_names: HashMap<PodUid, Name>,
     rules: BTreeMap<Name, Rule>,
-    routes: BTreeMap<(&'static str, Name), Leads>,
+    routes: BTreeMap<(&'static str, Name), RouteTargets>,
     proxyless_pods: BTreeSet<Name>,
     /// What each Service has been told is wrong with it.
     complaints: HashMap<Name, Vec<String>>,
@@ -115,7 +118,7 @@ impl Index {
         self.managed.get(service).into_iter().flat_map(|managed| managed.subsets.values())
     }
 
-    pub fn leads(&self) -> impl Iterator<Item = &Leads> {
+    pub fn leads(&self) -> impl Iterator<Item = &RouteTargets> {
         self.routes.values()
     }
 
@@ -125,9 +128,9 @@ impl Index {
     }
 
     /// Every unit that may have something to write or to take back.
-    pub fn units(&self) -> impl Iterator<Item = Unit> {
-        let services = self.services.keys().cloned().map(Unit::Service);
-        services.chain(self.pod_names.keys().cloned().map(Unit::Pod)).chain([Unit::Filters])
+    pub fn units(&self) -> impl Iterator<Item = ReconcileKey> {
+        let services = self.services.keys().cloned().map(ReconcileKey::Service);
+        services.chain(self.pod_names.keys().cloned().map(ReconcileKey::Pod)).chain([ReconcileKey::Filters])
     }
 
     /// The Services, labelled or not, that select a pod with these labels.
@@ -163,7 +166,7 @@ impl Index {
             Seen::Rule(name, rule) => self.apply_rule(name, rule, fleet, now),
             Seen::Route(kind, name, leads) => {
                 if self.routes.remove(&(kind, name.clone())) != leads {
-                    self.effects.stale.insert(Unit::Filters);
+                    self.effects.stale.insert(ReconcileKey::Filters);
                 }
                 self.routes.extend(leads.map(|leads| ((kind, name), leads)));
             }
@@ -191,7 +194,7 @@ impl Index {
         self.services.extend(info.map(|info| (name.clone(), info)));
         if reshaped {
             // A route may lead from it to one of ours.
-            self.effects.stale.insert(Unit::Filters);
+            self.effects.stale.insert(ReconcileKey::Filters);
         }
         self.project_service(&name, reshaped, fleet, now);
         if let Some(original) = name.name.strip_suffix("-drain") {

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::backlog::Step;
-use super::{Index, Managed, Unit};
-use crate::cluster::events::Remark;
+use super::{Index, Managed, ReconcileKey};
+use crate::cluster::events::PendingEvent;
 use crate::cluster::istio::DRAINING_LABEL;
 use crate::cluster::objects::{Kind, MADE_BY_LABEL};
 use crate::cluster::pod::PodInfo;
@@ -55,7 +55,7 @@ impl Index {
         fleet: &mut Fleet,
         now: Time,
     ) {
-        self.effects.stale.insert(Unit::Service(name.clone()));
+        self.effects.stale.insert(ReconcileKey::Service(name.clone()));
         let Some(info) = self.services.get(name).cloned() else {
             self.managed.remove(name);
             self.complaints.remove(name);
@@ -148,7 +148,7 @@ impl Index {
                 "It was made without drainkeeper's hook, so deleting it will break its sessions; restart its workload"
                     .into();
             let (name, uid) = (name.clone(), info.uid.as_str().into());
-            self.effects.remarks.push(Remark {
+            self.effects.remarks.push(PendingEvent {
                 kind: Kind::Pod,
                 name,
                 uid,
@@ -157,7 +157,7 @@ impl Index {
                 note,
             });
         }
-        // A deletion starts the drain at once, so the doubt has to be on record before it is.
+        // Record that the pod may have untracked sessions before applying the deletion, which starts the drain.
         if unseen {
             fleet.apply_pod(
                 PodSpec { deletion: fleet.pod(&info.uid).and_then(|pod| pod.spec().deletion), ..spec.clone() },
@@ -166,7 +166,7 @@ impl Index {
             fleet.mark_unseen(&info.uid, now);
         }
         fleet.apply_pod(spec, now);
-        self.effects.stale.insert(Unit::Pod(info.uid.clone()));
+        self.effects.stale.insert(ReconcileKey::Pod(info.uid.clone()));
     }
 
     /// A user's own `istio.io/draining` takes a pod out of the balancer, which is a drain by another name.
@@ -234,7 +234,7 @@ impl Index {
             if !said.contains(&problem) {
                 let (name, uid, note) =
                     (info.name.clone(), info.uid.clone(), format!("Service {}: {problem}", info.name));
-                self.effects.remarks.push(Remark { kind: Kind::Service, name, uid, warning: true, reason, note });
+                self.effects.remarks.push(PendingEvent { kind: Kind::Service, name, uid, warning: true, reason, note });
             }
             self.complaints.entry(info.name.clone()).or_default().push(problem);
         }

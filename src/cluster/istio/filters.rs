@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use serde_json::{Value, json};
 
 use super::budget::VirtualHosts;
-use super::routes::{ANY_HOST, Leads};
+use super::routes::{ANY_HOST, RouteTargets};
 use super::{Host, full_host};
 use crate::cluster::index::Index;
 use crate::cluster::objects::{Kind, Object};
@@ -106,7 +106,7 @@ fn opt_in(wanted: VirtualHosts, index: &Index, services: &[&ServiceSpec]) -> Vec
         ));
     }
     let ours: BTreeSet<Host> = services.iter().map(|spec| Host::Service(spec.name.clone())).collect();
-    let leads: Vec<&Leads> = index.leads().filter(|leads| !leads.to.is_disjoint(&ours)).collect();
+    let leads: Vec<&RouteTargets> = index.leads().filter(|leads| !leads.to.is_disjoint(&ours)).collect();
     let in_sidecars = virtual_hosts(index, ours.iter().chain(leads.iter().flat_map(|leads| &leads.from)));
     let at_gateways: BTreeSet<String> = leads.iter().flat_map(|leads| leads.at_gateways.iter().cloned()).collect();
     let at_gateways = Some(at_gateways).filter(|domains| !domains.contains(ANY_HOST));

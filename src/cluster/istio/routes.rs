@@ -10,6 +10,9 @@ use crate::drain::model::Name;
 /// Among `at_gateways`, a host that we cannot name.
 pub const ANY_HOST: &str = "*";
 
+/// The name that this crate uses for [`Leads`].
+pub(crate) use self::Leads as RouteTargets;
+
 /// What one route object means.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Leads {
@@ -19,7 +22,7 @@ pub struct Leads {
     pub to: BTreeSet<Host>,
 }
 
-impl Leads {
+impl RouteTargets {
     pub fn of_virtual_service(namespace: &str, spec: &Value) -> Self {
         let in_matches =
             items(&spec["http"]).flat_map(|route| items(&route["match"])).flat_map(|m| items(&m["gateways"]));
@@ -96,23 +99,26 @@ mod tests {
 
     use super::*;
 
-    fn to_chat() -> Leads {
-        Leads { to: [Host::Service("talk/chat".into())].into(), ..Leads::default() }
+    fn to_chat() -> RouteTargets {
+        RouteTargets { to: [Host::Service("talk/chat".into())].into(), ..RouteTargets::default() }
     }
 
-    fn classic(hosts: Value, gateways: Value) -> Leads {
+    fn classic(hosts: Value, gateways: Value) -> RouteTargets {
         let http = json!([{ "route": [{ "destination": { "host": "chat.talk.svc.cluster.local" } }] }]);
-        Leads::of_virtual_service("shop", &json!({ "hosts": hosts, "gateways": gateways, "http": http }))
+        RouteTargets::of_virtual_service("shop", &json!({ "hosts": hosts, "gateways": gateways, "http": http }))
     }
 
-    fn modern(parent: Value, hostnames: Value) -> Leads {
+    fn modern(parent: Value, hostnames: Value) -> RouteTargets {
         let rules = json!([{ "backendRefs": [{ "name": "chat", "namespace": "talk" }] }]);
-        Leads::of_gateway_route("shop", &json!({ "parentRefs": [parent], "hostnames": hostnames, "rules": rules }))
+        RouteTargets::of_gateway_route(
+            "shop",
+            &json!({ "parentRefs": [parent], "hostnames": hostnames, "rules": rules }),
+        )
     }
 
     #[test]
     fn both_kinds_of_mesh_route_say_the_same() {
-        let expected = Leads { from: [Host::Service("shop/front".into())].into(), ..to_chat() };
+        let expected = RouteTargets { from: [Host::Service("shop/front".into())].into(), ..to_chat() };
         assert_eq!(classic(json!(["front"]), json!([])), expected);
         assert_eq!(modern(json!({ "kind": "Service", "name": "front" }), json!([])), expected);
     }
@@ -120,12 +126,12 @@ mod tests {
     #[test]
     fn a_gateways_host_is_named_only_where_istio_keeps_it_as_written() {
         for (host, domain) in [("chat.example", "chat.example"), ("*.example", ANY_HOST), ("chat", ANY_HOST)] {
-            let expected = Leads { at_gateways: [domain.into()].into(), ..to_chat() };
+            let expected = RouteTargets { at_gateways: [domain.into()].into(), ..to_chat() };
             let paths = json!([{ "backend": { "service": { "name": "chat" } } }]);
             assert_eq!(classic(json!([host]), json!(["ingress"])), expected);
             assert_eq!(modern(json!({ "name": "ingress" }), json!([host])), expected);
             assert_eq!(
-                Leads::of_ingress("talk", &json!({ "rules": [{ "host": host, "http": { "paths": paths } }] })),
+                RouteTargets::of_ingress("talk", &json!({ "rules": [{ "host": host, "http": { "paths": paths } }] })),
                 expected
             );
         }

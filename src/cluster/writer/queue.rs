@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
-use crate::cluster::index::Unit;
+use crate::cluster::index::ReconcileKey;
 
 const AT_ONCE: usize = 64;
 const AT_ONCE_PER_NAMESPACE: usize = 16;
@@ -11,21 +11,21 @@ const AT_ONCE_PER_NAMESPACE: usize = 16;
 #[derive(Default)]
 pub(super) struct Queue {
     /// By namespace.
-    waiting: BTreeMap<String, BTreeSet<Unit>>,
+    waiting: BTreeMap<String, BTreeSet<ReconcileKey>>,
     /// Each with its namespace.
-    running: HashMap<Unit, String>,
+    running: HashMap<ReconcileKey, String>,
     /// The namespace that had the last turn.
     last: String,
 }
 
 impl Queue {
     /// A unit that is running is run again once it has finished.
-    pub fn push(&mut self, namespace: String, unit: Unit) {
+    pub fn push(&mut self, namespace: String, unit: ReconcileKey) {
         self.waiting.entry(namespace).or_default().insert(unit);
     }
 
     /// The next unit to write, if there is room for one. It counts as running until [`Self::finish`].
-    pub fn start(&mut self) -> Option<Unit> {
+    pub fn start(&mut self) -> Option<ReconcileKey> {
         if self.running.len() >= AT_ONCE {
             return None;
         }
@@ -48,7 +48,7 @@ impl Queue {
         Some(unit)
     }
 
-    pub fn finish(&mut self, unit: &Unit) {
+    pub fn finish(&mut self, unit: &ReconcileKey) {
         self.running.remove(unit);
     }
 }
@@ -58,15 +58,15 @@ mod tests {
     use super::*;
     use crate::drain::model::Name;
 
-    fn unit(namespace: &str, number: usize) -> Unit {
-        Unit::Service(Name::new(namespace, number.to_string()))
+    fn unit(namespace: &str, number: usize) -> ReconcileKey {
+        ReconcileKey::Service(Name::new(namespace, number.to_string()))
     }
 
     fn fill(queue: &mut Queue, namespace: &str, count: usize) {
         (0..count).for_each(|number| queue.push(namespace.into(), unit(namespace, number)));
     }
 
-    fn start_all(queue: &mut Queue) -> Vec<Unit> {
+    fn start_all(queue: &mut Queue) -> Vec<ReconcileKey> {
         std::iter::from_fn(|| queue.start()).collect()
     }
 

@@ -139,11 +139,13 @@ fn a_proxyless_pod_takes_the_label_off_in_its_own_namespace_until_it_has_gone() 
     world.index.take_effects();
     world.proxyless_pod("shop", json!({}));
     let Effects { stale, remarks } = world.index.take_effects();
-    assert!(!world.keeps_draining() && stale.contains(&Unit::Service("shop/chat".into())));
+    assert!(!world.keeps_draining() && stale.contains(&ReconcileKey::Service("shop/chat".into())));
     assert!(remarks[0].reason == "ProxylessGrpc" && remarks[0].note.contains("running: shop/grpc. "), "{remarks:?}");
 
     world.index.apply(Seen::Pod("shop/grpc".into(), None), &mut world.fleet, world.now);
-    assert!(world.keeps_draining() && world.index.take_effects().stale.contains(&Unit::Service("shop/chat".into())));
+    assert!(
+        world.keeps_draining() && world.index.take_effects().stale.contains(&ReconcileKey::Service("shop/chat".into()))
+    );
 }
 
 #[test]
@@ -192,7 +194,8 @@ fn a_route_with_very_many_hosts_cannot_make_the_filters_too_large() {
     let hosts: Vec<String> = (0..500).map(|number| format!("{number}.example")).collect();
     let spec =
         json!({ "hosts": hosts, "gateways": ["it"], "http": [{ "route": [{ "destination": { "host": HOST } }] }] });
-    let route = Seen::Route("VirtualService", "other/it".into(), Some(Leads::of_virtual_service("other", &spec)));
+    let route =
+        Seen::Route("VirtualService", "other/it".into(), Some(RouteTargets::of_virtual_service("other", &spec)));
     world.index.apply(route, &mut world.fleet, world.now);
     assert!(filters(&mesh(), &world.index, &[&world.specs()[0]])[1].body.to_string().len() > 100_000);
 
