@@ -27,6 +27,7 @@ const RETRY: Duration = Duration::from_secs(1);
 /// How often to look for a kind that the cluster does not have.
 const RETRY_ABSENT: Duration = Duration::from_secs(5);
 
+#[expect(clippy::large_enum_variant, reason = "nearly every value is the large one, and none is stored")]
 pub enum Watched {
     Seen(Seen),
     /// This kind has been listed whole.

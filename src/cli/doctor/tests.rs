@@ -197,6 +197,7 @@ fn a_callers_own_rule_is_named_if_it_has_a_key_or_a_subset_that_we_lack() {
     };
     let with = |theirs: Value| {
         found(|it| {
+            it.patch("services", 0, json!({ "spec": { "ports": [{ "port": 80 }] } }));
             it.add("destinationrules", "shop", rule("sid", "v1"));
             it.add("destinationrules", "other", theirs);
         })

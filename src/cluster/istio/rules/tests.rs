@@ -114,7 +114,10 @@ fn the_services_own_rules_count_whoever_they_are_for() {
 fn the_key_is_that_of_the_usual_callers_and_the_subsets_are_everyones() {
     let usual = plain("shop", "chat", "usual").created_at(Time(9));
     assert_eq!(outcome(&[selecting("shop", "few"), usual.clone()]), "usual / few usual");
-    assert_eq!(outcome(&[exported("shop", "few", &["gateway"]), usual]), "usual / few usual");
+    // Of two rules that reach a caller and do not merge, istiod gives it the newer.
+    let for_gateway = |created| exported("shop", "few", &["gateway"]).created_at(Time(created));
+    assert_eq!(outcome(&[for_gateway(10), usual.clone()]), "usual / few usual");
+    assert_eq!(outcome(&[for_gateway(8), usual]), "usual / usual");
     // A private rule hides the root namespace's only from callers in its own namespace.
     let private = rule("shop", "chat", "own", json!({ "exportTo": ["."], "trafficPolicy": null }));
     assert_eq!(outcome(&[private, plain(ROOT, "*", "root")]), "root / own root");
