@@ -42,7 +42,7 @@ fn admit_pod(request: &Request, index: &Index, injector: &Injector) -> Response 
     let map = |field: &str| Labels::deserialize(&pod["metadata"][field]).unwrap_or_default();
     let labels = map("labels");
 
-    let services = index.managed_for(&request.namespace, &labels);
+    let services = index.managed_now_or_later(&request.namespace, &labels);
     let mut purposes: Vec<Purpose<'_>> =
         services.map(|(info, settings)| Purpose { settings: settings.clone(), service: Some(info) }).collect();
     let mut warnings = Vec::new();

@@ -94,6 +94,31 @@ async fn a_pod_that_its_service_stops_selecting_keeps_its_sessions() {
 
 #[tokio::test]
 #[ignore = "needs a cluster; `make test` runs it"]
+async fn a_pod_that_its_service_selects_only_later_is_held() {
+    const HASH: &str = "rollouts-pod-template-hash";
+    let workload = Spec::new("later").pod(json!({ "metadata": { "labels": { HASH: "old" } } })).deploy().await;
+    let select = |hash: &str| format!(r#"patch service chat -p {{"spec":{{"selector":{{"{HASH}":"{hash}"}}}}}}"#);
+    workload.kubectl(&select("none")).await;
+    // The coordinator has then seen a selector that the next version does not match.
+    let old = workload.only_pod().await.name;
+    until("the old pod's drain", 30, async || workload.drain_of(&old).await.is_object().then_some(())).await;
+    workload.add_pods("next", json!({ HASH: "next" })).await;
+    let mut pods = workload.ready_pods(2).await;
+    pods.retain(|pod| pod.name != old);
+    workload.kubectl(&select("next")).await;
+    workload.balanced_over(&pods).await;
+
+    let session = Session::open_on(&workload.client, Kind::Header, &pods[0].name).await;
+    workload.delete(&session.pod).await;
+    pause(3.0).await;
+    assert_eq!(workload.noted(&session.pod, "sigterm"), None);
+    assert!(session.works(&workload.client).await);
+    session.close(&workload.client).await;
+    workload.gone(&session.pod, 60).await;
+}
+
+#[tokio::test]
+#[ignore = "needs a cluster; `make test` runs it"]
 async fn nobody_stays_pinned_to_an_owner_that_is_down() {
     let workload = Spec::new("down").replicas(2).deploy().await;
     let session = Session::open(&workload.client, Kind::Header).await;

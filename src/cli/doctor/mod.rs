@@ -6,6 +6,7 @@ mod callers;
 mod flagger;
 mod install;
 mod network_policy;
+mod next_version;
 mod nodes;
 mod quota;
 mod services;
@@ -80,6 +81,7 @@ fn examine(survey: &Survey) -> Vec<Finding> {
     network_policy::check(survey, &mut findings);
     flagger::check(survey, &mut findings);
     for service in &survey.services {
+        next_version::check(survey, service, &mut findings);
         nodes::check(survey, service, &mut findings);
         quota::check(survey, service, &mut findings);
         services::check(survey, service, &mut findings);

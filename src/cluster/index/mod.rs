@@ -5,6 +5,7 @@ mod mesh;
 mod project;
 #[cfg(test)]
 pub(crate) mod tests;
+pub(crate) mod versions;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;

@@ -128,3 +128,23 @@ fn a_label_that_flagger_has_taken_off_is_missed_only_where_it_was_meant() {
     let unlabel = |it: &mut Survey| it.patch("services", 0, json!({ "metadata": { "labels": null } }));
     assert_eq!(with_canary(json!({}), json!({}), unlabel), "");
 }
+
+#[test]
+fn a_next_version_that_the_webhook_cannot_know_is_found_and_its_fix_clears_it() {
+    let with_selector = |selector: &Value, pod_labels: Value| {
+        found(|it| {
+            let metadata = json!({ "annotations": { "drainkeeper.io/max-drain": "2h" } });
+            it.patch("services", 0, json!({ "metadata": metadata, "spec": { "selector": selector } }));
+            it.patch("pods", 0, json!({ "metadata": { "labels": pod_labels } }));
+        })
+    };
+    let hash = "rollouts-pod-template-hash";
+    for (selector, severity) in [(json!({ "app": null, hash: "a" }), "Warning"), (json!({ "version": "v1" }), "Note")] {
+        let finding: String = with_selector(&selector, json!({}));
+        assert!(finding.starts_with(&format!("{severity} next-version-no-hook Service shop/chat: ")), "{finding}");
+        assert!(finding.contains(r#"add drainkeeper.io/long-drain: "true" to spec.template.metadata.labels"#));
+        assert!(finding.contains(r#"drainkeeper.io/max-drain: "2h""#), "{finding}");
+        assert_eq!(with_selector(&selector, json!({ "drainkeeper.io/long-drain": "true" })), "");
+    }
+    assert_eq!(with_selector(&json!({ hash: "a" }), json!({})), "");
+}
