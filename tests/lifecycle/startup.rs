@@ -57,7 +57,8 @@ impl Scene {
         let start = Instant::now();
         self.pod_when(run, "to go", Value::is_null).await;
         let seconds = start.elapsed().as_secs_f64();
-        assert!(self.events(&pod).await.iter().all(|event| event["reason"] != "FailedPreStopHook"));
+        let events = self.events(&pod).await;
+        assert_eq!(events.iter().find(|event| event["reason"] == "FailedPreStopHook"), None);
         seconds
     }
 
@@ -131,6 +132,7 @@ async fn a_timeout_names_the_target_and_leaves_the_proxy_up_and_a_delete_is_prom
                 .endless_grace()
                 .classic_proxy()
                 .await
+                .stand_in_pre_stop()
                 .pod(),
         ])
         .await;

@@ -134,6 +134,15 @@ impl Template {
         self
     }
 
+    /// A proxy with no preStop of its own gets Istio's, which fails in a stand-in for want of `pilot-agent`.
+    pub fn stand_in_pre_stop(mut self) -> Self {
+        let containers = self.0["spec"]["containers"].as_array_mut().unwrap();
+        for proxy in containers.iter_mut().filter(|container| container["name"] == "istio-proxy") {
+            proxy["lifecycle"] = json!({ "preStop": { "sleep": { "seconds": 1 } } });
+        }
+        self
+    }
+
     pub fn pod(self) -> Value {
         let mut pod = self.object("v1", "Pod", self.0["spec"].clone());
         json_patch::merge(&mut pod["metadata"], &self.0["metadata"]);
