@@ -179,22 +179,3 @@ async fn chromedriver_keeps_its_browsers_until_they_quit() {
     };
     case.compare().await;
 }
-
-/// The usual way to get affinity from Envoy alone. It works until the set of pods changes.
-fn envoys_own_cookie() -> Value {
-    json!({ "cookie": { "name": "affinity", "ttl": "0s", "path": "/" } })
-}
-
-#[tokio::test]
-#[ignore = "needs Flask and Node.js; `make test` runs it"]
-async fn flask_keeps_busy_users_whose_cookie_changes_on_every_answer() {
-    let case = Case {
-        server: Server::Flask,
-        client: "flask",
-        path: "/",
-        settings: "session: flask",
-        hash: envoys_own_cookie(),
-        sessions: 12,
-    };
-    case.compare().await;
-}

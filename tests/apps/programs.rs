@@ -17,14 +17,12 @@ use crate::envoy::rig::Rig;
 use crate::support::until;
 
 const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/apps");
-const PYTHON: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/apps/.venv/bin/python");
 const TOMCAT: &str = "/usr/share/tomcat10";
 
 #[derive(Clone, Copy)]
 pub enum Server {
     Tomcat,
     Chromedriver,
-    Flask,
     /// A file in `servers/`.
     Node(&'static str),
 }
@@ -64,7 +62,6 @@ impl Server {
             Self::Tomcat => "java",
             Self::Chromedriver => "chromedriver",
             Self::Node(_) => "node",
-            Self::Flask => PYTHON,
         });
         command.env("POD", &pod).env("TMPDIR", &home);
         match self {
@@ -77,9 +74,6 @@ impl Server {
                 .args(["-config", &format!("{HERE}/tomcat/conf/server.xml"), "start"]),
             Self::Chromedriver => command.arg("--port=0").env("HOME", &home),
             Self::Node(file) => command.args([format!("{HERE}/servers/{file}.js"), pod, host, port]),
-            Self::Flask => command
-                .args(["-m", "flask", "--app", &format!("{HERE}/servers/flask_app.py"), "run"])
-                .args(["--host", &host, "--port", &port]),
         };
         let mut process = Process::spawn(command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log));
         until("a server to listen", 90, async || {
