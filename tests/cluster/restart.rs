@@ -1,5 +1,6 @@
 //! The first rollout, of pods that are older than their Service's label.
 
+use std::collections::BTreeSet;
 use std::process::Stdio;
 
 use serde_json::{Value, json};
@@ -22,13 +23,16 @@ async fn deploy(name: &str) -> Workload {
 async fn label(workload: &Workload) -> (Client, Vec<Pod>) {
     workload.kubectl("label service chat drainkeeper.io/long-drain=true").await;
     let (client, pods) = (client_of(&workload.client.host, 80).await, workload.ready_pods(2).await);
-    for pod in &pods {
-        let is_reached = async || {
+    // Until the proxy has heard of the label it hashes, and a hash finds a minted id's pod every other time.
+    let is_pinned = async || {
+        let mut reached = BTreeSet::new();
+        for _ in 0..20 {
             let session = Session::try_open(&client, Kind::MintedHeader).await.ok()?;
-            (session.call(&client, "DELETE", "close").await.status == 200 && session.pod == pod.name).then_some(())
-        };
-        until("a route to each pod", 60, is_reached).await;
-    }
+            (session.call(&client, "DELETE", "close").await.status == 200).then(|| reached.insert(session.pod))?;
+        }
+        (reached.len() == pods.len()).then_some(())
+    };
+    until("sessions to be pinned to each pod", 60, is_pinned).await;
     (client, pods)
 }
 
