@@ -3,13 +3,19 @@
 use std::time::Duration;
 
 /// How long a proxy waits for the coordinator's answer before it routes without one.
-pub(crate) const MESSAGE_TIMEOUT: Duration = Duration::from_secs(1);
+pub(crate) const MESSAGE_TIMEOUT: Duration = Duration::from_secs(3);
+/// How often a proxy checks that a replica answers, and how long it waits for that. When a check fails, the proxy puts
+/// its open questions to another replica.
+pub(crate) const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(500);
+pub(crate) const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_millis(1800);
+/// How long a request waits for the answer to an earlier one with the same new id, once the pods have changed.
+pub(crate) const FIRST_ANSWER_PATIENCE: Duration = Duration::from_secs(9);
 /// How long a routing change usually takes to reach a proxy.
 pub const REACH: Duration = Duration::from_millis(750);
 /// How long an answer waits for the store.
 pub(crate) const WRITE_PATIENCE: Duration = Duration::from_millis(500);
-/// A process that stood still for this long has had requests routed without it.
-pub(crate) const STALL: Duration = Duration::from_secs(3);
+/// A process that stood still for this long may have had requests routed without it.
+pub(crate) const STALL: Duration = Duration::from_millis(1500);
 
 /// How long the answer to a hook waits for news while sessions hold the pod.
 pub(crate) const HOOK_LONG_POLL: Duration = Duration::from_secs(2);
@@ -21,6 +27,8 @@ pub(crate) const HEARTBEAT: Duration = Duration::from_secs(1);
 pub(crate) const HEARTBEAT_IN_A_DRAIN: Duration = Duration::from_millis(100);
 /// How long a heartbeat counts as evidence about a drain.
 pub(crate) const HEARTBEAT_TTL: Duration = Duration::from_secs(1);
+/// While a replica has said nothing for this long, no session expires.
+pub(crate) const SILENT_AFTER: Duration = Duration::from_millis(2500);
 /// A replica that has said nothing for this long is dead, and what it alone knew is lost.
 pub const DEAD_AFTER: Duration = Duration::from_secs(5);
 
@@ -38,6 +46,8 @@ const _: () = {
     assert!(is_shorter(REACH, MESSAGE_TIMEOUT) && is_shorter(WRITE_PATIENCE, MESSAGE_TIMEOUT));
     assert!(is_shorter(HOOK_LONG_POLL, HOOK_REPORT_TTL));
     assert!(is_shorter(HEARTBEAT_IN_A_DRAIN, HEARTBEAT_TTL) && is_shorter(HEARTBEAT_TTL, DEAD_AFTER));
-    assert!(is_shorter(HEARTBEAT, DEAD_AFTER));
+    assert!(is_shorter(HEARTBEAT, SILENT_AFTER) && is_shorter(SILENT_AFTER, DEAD_AFTER));
+    assert!(is_shorter(STALL, HEALTH_CHECK_TIMEOUT));
+    assert!(is_shorter(HEALTH_CHECK_INTERVAL.saturating_add(HEALTH_CHECK_TIMEOUT), MESSAGE_TIMEOUT));
     assert!(is_shorter(TRUST, SHORTEST_CACHED_IDLE));
 };

@@ -23,6 +23,9 @@ pub fn why(drain: &Drain) -> String {
     let holds = drain.holds.iter().map(|hold| hold.description.as_str()).collect::<Vec<_>>().join("; ");
     let reason = match drain.release_reason() {
         ReleaseReason::Unspecified if holds.is_empty() => return "about to be released".into(),
+        ReleaseReason::Unspecified if drain.sessions_unreturned > 0 => {
+            return format!("held by {holds} ({} never returned)", plural(drain.sessions_unreturned.into(), "session"));
+        }
         ReleaseReason::Unspecified => return format!("held by {holds}"),
         ReleaseReason::SessionsEnded => "sessions ended",
         ReleaseReason::AppHookReturned => "its own preStop returned",
@@ -85,6 +88,7 @@ pub fn drains_json(drains: &[Drain]) -> Value {
             "cause": drain.cause().as_str_name(),
             "sessions": drain.sessions,
             "sessionsAtStart": drain.sessions_at_start,
+            "sessionsUnreturned": drain.sessions_unreturned,
             "sessionsLost": drain.sessions_lost,
             "inFlight": drain.in_flight,
             "holds": holds.collect::<Vec<_>>(),
@@ -136,13 +140,13 @@ pub fn services_table(services: &[Service]) -> String {
 
 pub fn services_json(services: &[Service]) -> Value {
     let pod = |pod: &Pod| {
-        let Pod { name, uid, addresses, ready, draining, unprotected, sessions } = pod;
-        json!({ "name": name, "uid": uid, "addresses": addresses, "ready": ready, "draining": draining, "unprotected": unprotected, "sessions": sessions })
+        let Pod { name, uid, addresses, ready, draining, unprotected, sessions, sessions_unreturned } = pod;
+        json!({ "name": name, "uid": uid, "addresses": addresses, "ready": ready, "draining": draining, "unprotected": unprotected, "sessions": sessions, "sessionsUnreturned": sessions_unreturned })
     };
     let service = |service: &Service| {
-        let Service { namespace, name, settings, pods, sessions, .. } = service;
+        let Service { namespace, name, settings, pods, sessions, id_collisions, .. } = service;
         let pods: Vec<Value> = pods.iter().map(pod).collect();
-        json!({ "namespace": namespace, "name": name, "settings": settings, "sessions": sessions, "pods": pods })
+        json!({ "namespace": namespace, "name": name, "settings": settings, "sessions": sessions, "idCollisions": id_collisions, "pods": pods })
     };
     json!({ "services": services.iter().map(service).collect::<Vec<_>>() })
 }

@@ -8,14 +8,14 @@ use super::{Format, View, render, say};
 use crate::drain::model::Name;
 use crate::lifecycle::node_gate::{GatedNode, gated_nodes};
 use crate::lifecycle::restart_guard::{StoppedWorkload, stopped_workloads};
-use crate::server::proto::{ListDrainsRequest, ListServicesRequest};
+use crate::server::proto::{Fault, ListDrainsRequest, ListDrainsResponse, ListServicesRequest};
 use crate::session::time::show_duration;
 use crate::store::keeper::now;
 
 pub async fn run(view: View) -> anyhow::Result<()> {
     let (mut client, namespace) = (view.connection.open().await?, view.namespace());
     let filter = ListDrainsRequest { namespace: namespace.clone(), ..Default::default() };
-    let drains = client.list_drains(filter).await.map_err(explain)?.into_inner().drains;
+    let ListDrainsResponse { drains, faults } = client.list_drains(filter).await.map_err(explain)?.into_inner();
     let services = client
         .list_services(ListServicesRequest { namespace: namespace.clone() })
         .await
@@ -42,9 +42,17 @@ pub async fn run(view: View) -> anyhow::Result<()> {
             (nodes.iter().map(node).collect::<Value>(), workloads.iter().map(workload).collect());
         let pod = |it: &DetachedPod| json!({ "namespace": it.name.namespace, "pod": it.name.name, "deployment": it.deployment });
         status["detachedPods"] = detached.iter().map(pod).collect();
+        let fault = |it: &Fault| json!({ "kind": it.kind, "description": it.description, "namespace": it.namespace, "service": it.service });
+        status["faults"] = faults.iter().map(fault).collect();
         return say(format_args!("{status:#}"));
     }
     say(render::status_table(&drains, &services, now()))?;
+    if !faults.is_empty() {
+        say(format_args!(
+            "\n{}",
+            render::table(["FAULT", "WHAT IT MEANS"], faults.into_iter().map(|it| [it.kind, it.description]))
+        ))?;
+    }
     if !detached.is_empty() {
         let rows = detached.iter().map(|it| [it.name.to_string(), it.how_to_finish()]);
         say(format_args!("\n{}", render::table(["DETACHED BY A RESTART", "IF THAT HAS STOPPED, RUN"], rows)))?;

@@ -18,27 +18,68 @@ pub struct Exchange {
     pub body: Option<BodyReader>,
     /// False if the service has too many requests open. Then this one is routed, and nothing more is learnt from it.
     pub followed: bool,
-    /// Ids that the table lacked, which another replica may have pinned just now.
-    pub(super) unknown: Vec<SessionKey>,
     pub(super) service: Name,
     pub(super) request: Headers,
+    /// When it began, and its number.
     pub(super) serial: (Time, u64),
-    /// The id that it was routed by.
-    pub(super) key: Option<SessionKey>,
-    pub(super) used: Option<Used>,
-    /// The session's owner when the request began.
+    /// In order of preference.
+    pub(super) ids: Vec<CarriedId>,
+    /// Keys that the table lacked, which another replica may have pinned just now.
+    pub(super) unknown: Vec<SessionKey>,
+    /// The id that it was routed by, as an index into `ids`.
+    pub(super) routed_by: Option<usize>,
+    /// The owner of that id's session, if the request could be sent there.
     pub(super) owner: Option<PodUid>,
+    pub(super) turn: Turn,
     /// The pod that it is in flight on, once that is known.
     pub(super) pod: Option<PodUid>,
-    /// Sessions that it keeps from being idle.
-    pub(super) opened: Vec<SessionKey>,
+    /// The sessions that it keeps from being idle, each with the id that it knows the session by.
+    pub(super) opened: Vec<(SessionKey, SessionKey)>,
     /// For how long the proxy may now use them without saying so.
     pub(super) trusted: Duration,
-    /// When it made the pin for `key`.
-    pub(super) pinned_at: Option<Time>,
-    pub(super) reached_session: bool,
+    /// When it made a session of the id that it was routed by.
+    pub(super) adopted_at: Option<Time>,
+    /// Its response has ended a session.
+    pub(super) has_ended: bool,
+    /// Its response's headers hand out ids, and all of them route to `pod`.
+    pub(super) has_pinned_mints: bool,
     /// The session that ends when this stream does.
     pub(super) tied: Option<SessionKey>,
+    pub(super) stage: Stage,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Stage {
+    #[default]
+    Routed,
+    Answered,
+    Finished,
+}
+
+/// Where a request stands among those that carry the same unknown id.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Turn {
+    #[default]
+    None,
+    /// Its answer will show which pod has the session of this key.
+    First(SessionKey),
+    /// An earlier request has no answer yet, and the pods have changed since it was sent.
+    Waiting,
+}
+
+/// An id that a request carries.
+pub(super) struct CarriedId {
+    pub key: SessionKey,
+    pub used: Used,
+    /// Its session when the request began.
+    pub session: Option<CarriedSession>,
+}
+
+pub(super) struct CarriedSession {
+    pub key: SessionKey,
+    pub owner: PodUid,
+    /// Nothing had replaced the id.
+    pub was_current: bool,
 }
 
 impl Exchange {
@@ -46,8 +87,58 @@ impl Exchange {
         !self.unknown.is_empty()
     }
 
-    pub(super) fn ends(&self) -> bool {
-        self.used.as_ref().is_some_and(|used| used.ends)
+    /// Whether the request should wait, and be reconsidered, until an earlier one with its id has been answered.
+    pub(crate) fn awaits_first_answer(&self) -> bool {
+        self.turn == Turn::Waiting
+    }
+
+    /// The key of the id that the request was routed by, if that has no owner.
+    pub(crate) fn unowned_key(&self) -> Option<SessionKey> {
+        self.routing_id().filter(|id| id.session.is_none()).map(|id| id.key)
+    }
+
+    pub(super) fn new(service: Name, request: Headers, serial: (Time, u64), followed: bool) -> Self {
+        let (ids, unknown, routed_by, owner, turn, pod, opened, trusted) = Default::default();
+        let (body, adopted_at, has_ended, has_pinned_mints, tied, stage) = Default::default();
+        let route = Route::Balanced;
+        Self {
+            route,
+            body,
+            followed,
+            service,
+            request,
+            serial,
+            ids,
+            unknown,
+            routed_by,
+            owner,
+            turn,
+            pod,
+            opened,
+            trusted,
+            adopted_at,
+            has_ended,
+            has_pinned_mints,
+            tied,
+            stage,
+        }
+    }
+
+    pub(super) fn routing_id(&self) -> Option<&CarriedId> {
+        self.ids.get(self.routed_by?)
+    }
+
+    /// The carried ids whose sessions `pod` had.
+    pub(super) fn ids_on<'a>(
+        &'a self,
+        pod: &'a PodUid,
+    ) -> impl Iterator<Item = (&'a CarriedId, &'a CarriedSession)> + Clone {
+        self.ids.iter().filter_map(move |id| Some((id, id.session.as_ref().filter(|session| session.owner == *pod)?)))
+    }
+
+    /// Whether `id` is a cookie, and the request has no other of that name.
+    pub(super) fn is_sole_cookie(&self, id: &CarriedId) -> bool {
+        id.used.cookie_name().is_some_and(|name| self.request.cookies(name).nth(1).is_none())
     }
 }
 

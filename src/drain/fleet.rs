@@ -2,15 +2,18 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use super::caching::Grant;
 use super::coordinator::Coordinator;
 use super::exchange::{Exchange, Upstream};
+use super::faults::{Fault, FaultKind};
 use super::holding::Refusal;
 use super::model::{Health, Name, PodSpec, Report, ServiceSpec};
-use super::output::{Change, Output, Totals};
+use super::output::{Change, Counters, Output, Totals};
 use super::placement::Target;
 pub use super::policy::Policy;
+use super::record::{Outbox, Record};
 use super::replica::Presence;
 use super::state::Phase;
 use super::status::DrainStatus;
@@ -44,13 +47,37 @@ impl Fleet {
         self.0.totals()
     }
 
+    pub(crate) fn counters(&self) -> Counters {
+        self.0.scopes().counters()
+    }
+
+    /// What has happened since the last call, in the terms of store format 1.
     pub fn take_output(&mut self) -> Output {
+        self.0.take_output().into()
+    }
+
+    pub(crate) fn take_outbox(&mut self) -> Outbox {
         self.0.take_output()
     }
 
-    /// Lets time act. Call it often: its cost follows the number of drains, but for one sweep a second.
+    /// Lets time act, however long that takes.
     pub fn advance(&mut self, now: Time) {
-        self.0.advance(now);
+        while self.0.advance(now) {}
+    }
+
+    /// Lets time act on the drains and on one batch of sessions. Returns whether more are due.
+    pub(crate) fn advance_one_batch(&mut self, now: Time) -> bool {
+        self.0.advance(now)
+    }
+
+    /// By how much the fleet's time is ahead of the system's clock, since that was stepped back.
+    pub(crate) fn set_lead_over_wall_clock(&mut self, lead: Duration) {
+        self.0.set_lead_over_wall_clock(lead);
+    }
+
+    /// A random number, which keeps the cookies that two replicas make apart.
+    pub(crate) fn set_nonce(&mut self, nonce: u64) {
+        self.0.scopes_mut().set_nonce(nonce);
     }
 }
 
@@ -70,6 +97,11 @@ impl Fleet {
 
     pub fn pods(&self) -> impl Iterator<Item = &Pod> {
         self.0.topology().pods()
+    }
+
+    /// In any namespace.
+    pub(crate) fn pods_named(&self, name: &str) -> impl Iterator<Item = &Pod> {
+        self.0.topology().pods_named(name)
     }
 
     pub fn members<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = &'a Pod> + Clone {
@@ -118,7 +150,7 @@ impl Fleet {
 impl Fleet {
     /// Routes a request. `None` if the service is not ours.
     pub fn request(&mut self, target: &Target, request: Headers, now: Time) -> Option<Exchange> {
-        Some(self.0.scope(&target.service)?.request(target, request, now))
+        self.0.step(&target.service, now, |scope| scope.request(target, request, now))
     }
 
     /// Routes the request again if one of its ids has been pinned since.
@@ -154,16 +186,12 @@ impl Fleet {
 
     /// Pins an id that the exchange's body reader found.
     pub fn minted_in_body(&mut self, exchange: &mut Exchange, minted: &Found, now: Time) {
-        if let Some(mut scope) = self.0.scope(&exchange.service) {
-            scope.minted_in_body(exchange, minted, now);
-        }
+        self.0.step(&exchange.service.clone(), now, |scope| scope.minted_in_body(exchange, minted, now));
     }
 
     /// A gRPC call's outcome is in its trailers.
     pub fn trailers(&mut self, exchange: &Exchange, trailers: &Headers, now: Time) {
-        if let Some(mut scope) = self.0.scope(&exchange.service) {
-            scope.trailers(exchange, trailers, now);
-        }
+        self.0.step(&exchange.service, now, |scope| scope.trailers(exchange, trailers, now));
     }
 
     /// The request is over, however it ended.
@@ -171,6 +199,47 @@ impl Fleet {
         if let Some(mut scope) = self.0.scope(&exchange.service) {
             scope.finish(exchange, now);
         }
+    }
+
+    /// The request can no longer be followed, and may well go on.
+    pub(crate) fn abandon(&mut self, exchange: &mut Exchange, now: Time) {
+        self.0.step(&exchange.service.clone(), now, |scope| scope.abandon(exchange, now));
+    }
+
+    /// Another replica will route the request instead.
+    pub(crate) fn withdraw(&mut self, exchange: &mut Exchange, now: Time) {
+        self.0.step(&exchange.service.clone(), now, |scope| scope.withdraw(exchange, now));
+    }
+
+    /// Learns from an exchange that a proxy routed to `pod` with no answer from us.
+    pub(crate) fn note_missed(
+        &mut self,
+        target: &Target,
+        request: Headers,
+        pod: SocketAddr,
+        response: &Headers,
+        now: Time,
+    ) {
+        self.0.step(&target.service, now, |scope| scope.missed(target, request, pod, response, now));
+    }
+
+    pub(crate) fn note_unreadable_body(&mut self) {
+        self.0.scopes_mut().note_unreadable_body();
+    }
+
+    /// How often two of the service's pods have minted the same id, by all replicas' counts.
+    pub(crate) fn id_collisions(&self, service: &Name) -> u64 {
+        self.0.id_collisions(service)
+    }
+
+    /// The same for all services, by this replica's count.
+    pub(crate) fn own_id_collisions(&self) -> u64 {
+        self.0.scopes().id_collisions().values().sum()
+    }
+
+    /// Those of the pod's sessions whose id no client has sent back.
+    pub(crate) fn unreturned_on(&self, uid: &PodUid) -> u64 {
+        self.0.unreturned_on(uid)
     }
 
     /// Whether the request keeps a draining pod from being released.
@@ -188,12 +257,16 @@ impl Fleet {
 
     /// While memory is short, every table counts as full.
     pub(crate) fn set_memory_short(&mut self, is_short: bool) {
-        self.0.set_memory_short(is_short);
+        self.0.scopes_mut().set_memory_short(is_short);
     }
 
     /// Returns whether there was such a session.
     pub fn end_session(&mut self, name: &Name, key: SessionKey) -> bool {
-        self.0.scope(name).is_some_and(|mut scope| scope.end_session(key))
+        self.end_session_at(name, key, Time(0))
+    }
+
+    pub(crate) fn end_session_at(&mut self, name: &Name, key: SessionKey, now: Time) -> bool {
+        self.0.scope(name).is_some_and(|mut scope| scope.end_session(key, now))
     }
 }
 
@@ -201,6 +274,11 @@ impl Fleet {
 impl Fleet {
     pub fn draining(&self) -> impl Iterator<Item = &Pod> {
         self.0.leaving().filter(|pod| pod.phase() == Some(Phase::Draining))
+    }
+
+    /// The pods that are draining, or leaving some of their services.
+    pub(crate) fn pods_being_held(&self) -> impl Iterator<Item = &Pod> {
+        self.0.pods_being_held()
     }
 
     /// Oldest first.
@@ -231,7 +309,27 @@ impl Fleet {
 
     /// Replaces what a proxy has counted. With nothing, the proxy is forgotten.
     pub fn note_load(&mut self, proxy: u64, counts: impl IntoIterator<Item = (Name, SocketAddr, u32)>) {
-        self.0.note_load(proxy, counts);
+        let mut counts = counts.into_iter().peekable();
+        // With no time given, the count never goes out of date.
+        if counts.peek().is_some() {
+            self.0.note_load(proxy, counts, Time(u64::MAX))
+        } else {
+            self.0.forget_proxy(proxy)
+        }
+    }
+
+    /// Replaces what a proxy has counted. Its load is unknown if the next report is overdue.
+    pub(crate) fn note_load_report(
+        &mut self,
+        proxy: u64,
+        counts: impl IntoIterator<Item = (Name, SocketAddr, u32)>,
+        now: Time,
+    ) {
+        self.0.note_load(proxy, counts, now);
+    }
+
+    pub(crate) fn note_proxy_disconnected(&mut self, proxy: u64) {
+        self.0.note_proxy_disconnected(proxy);
     }
 
     /// Whether the application's own preStop runs at once and has a say in the release.
@@ -261,23 +359,61 @@ impl Fleet {
     pub fn note_gap(&mut self, since: Time, now: Time) {
         self.0.note_gap(since, now);
     }
+
+    /// The fault has just happened. It is shown for a minute.
+    pub(crate) fn note_fault(&mut self, kind: FaultKind, now: Time) {
+        self.0.note_fault(kind, now);
+    }
+
+    /// The fault is shown until this says that it is over.
+    pub(crate) fn set_fault(&mut self, kind: FaultKind, is_present: bool) {
+        self.0.set_fault(kind, is_present);
+    }
+
+    pub(crate) fn faults(&self, now: Time) -> Vec<Fault> {
+        self.0.faults(now)
+    }
 }
 
 /// The store and the other replicas.
 impl Fleet {
     /// Takes in what a store holds: services, then pods, then pins.
     pub fn load(&mut self, change: Change, now: Time) {
-        self.0.load(change, now);
+        self.0.load(change.into(), now);
     }
 
-    /// Takes in a change from the store's log, which has our own too.
+    pub(crate) fn load_record(&mut self, record: Record, now: Time) {
+        self.0.load(record, now);
+    }
+
+    /// Takes in a change that another replica wrote in store format 1.
     pub fn absorb(&mut self, change: Change, now: Time) {
-        self.0.absorb(change, now);
+        self.0.absorb(change.into(), now);
+    }
+
+    pub(crate) fn absorb_record(&mut self, record: Record, now: Time) {
+        self.0.absorb(record, now);
+    }
+
+    /// Takes in a record from a store that may have been restored from a snapshot.
+    pub(crate) fn absorb_stored(&mut self, record: Record, now: Time) {
+        self.0.absorb_stored(record, now);
     }
 
     /// The service, its pods and its pins, for a store that has lost them.
     pub fn records_of(&self, name: &Name) -> Vec<Change> {
-        self.0.records_of(name)
+        let sessions = (0..=u8::MAX).flat_map(|page| self.session_records(name, page));
+        self.service_records(name).into_iter().chain(sessions).map(Change::from).collect()
+    }
+
+    /// The records of a service and of its pods.
+    pub(crate) fn service_records(&self, name: &Name) -> Vec<Record> {
+        self.0.service_records(name)
+    }
+
+    /// The records of the sessions in one of the 256 pages of a service's table.
+    pub(crate) fn session_records(&self, name: &Name, page: u8) -> Vec<Record> {
+        self.0.session_records(name, page)
     }
 
     /// How many replicas there are, with this one.
@@ -285,12 +421,31 @@ impl Fleet {
         self.0.replicas()
     }
 
+    pub(crate) fn peer_ids(&self) -> Vec<String> {
+        self.0.peer_ids()
+    }
+
     pub fn is_cut_off(&self) -> bool {
         self.0.is_cut_off()
     }
 
     pub fn presence(&self, now: Time) -> Presence {
-        self.0.presence(now)
+        self.0.heartbeat(now).0
+    }
+
+    pub(crate) fn heartbeat(&self, id: &str, now: Time) -> Record {
+        let (presence, detail) = self.0.heartbeat(now);
+        Record::Heartbeat(id.into(), presence, Box::new(detail))
+    }
+
+    /// Whether some pod's release waits for this replica's heartbeats.
+    pub(crate) fn has_running_drain(&self) -> bool {
+        self.pods_being_held().next().is_some()
+    }
+
+    /// Whether the table may lack sessions that the other replicas have made.
+    pub(crate) fn is_behind(&self, now: Time) -> bool {
+        self.0.is_behind(now)
     }
 
     /// Everything in the store up to now has been absorbed, so silence means death.
@@ -299,8 +454,8 @@ impl Fleet {
     }
 
     /// The store is out of reach. Others may be using sessions that look idle from here.
-    pub fn cut_off(&mut self, now: Time) {
-        self.0.cut_off(now);
+    pub fn cut_off(&mut self, _now: Time) {
+        self.0.cut_off();
     }
 
     /// This replica is about to stop. The last one stays on record, so that the next knows when the gap began.

@@ -5,11 +5,13 @@
 
 pub mod caching;
 pub mod exchange;
+pub(crate) mod faults;
 pub mod fleet;
 pub mod holding;
 pub mod model;
 pub mod output;
 pub mod placement;
+pub(crate) mod record;
 pub mod replica;
 pub mod state;
 pub mod status;

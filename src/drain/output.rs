@@ -122,6 +122,22 @@ pub struct Totals {
     pub released: std::collections::BTreeMap<super::state::Reason, u64>,
 }
 
+/// More running totals, for metrics.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Counters {
+    /// Requests that were routed before the first request with their id had shown its pod.
+    pub first_request_timeouts: u64,
+    /// Request bodies that were too long or malformed, and so were routed as if they had no id.
+    pub unreadable_bodies: u64,
+    /// Sessions that went to another pod, because their own could not serve them or the route left it out.
+    pub sessions_moved: u64,
+    /// Sessions that made room in a full table.
+    pub sessions_evicted: u64,
+    /// Requests that a proxy routed with no answer, and reported afterwards.
+    pub missed_requests: u64,
+    pub gaps: u64,
+}
+
 impl Totals {
     pub(super) fn of_route(&mut self, route: &Route) -> &mut u64 {
         match route {

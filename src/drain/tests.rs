@@ -155,14 +155,17 @@ fn a_rejected_or_replaced_unknown_id_makes_no_pin() {
 }
 
 #[test]
-fn a_rotated_id_is_one_session_and_the_old_id_routes_briefly() {
-    let mut world = World::new(&[], 2);
+fn a_rotated_id_is_one_session_and_the_old_id_keeps_it_alive() {
+    let mut world = World::new(&[("idle-timeout", "100s")], 2);
     world.call(&[], 1, &[(":status", "200"), ("sid", "old")]);
     world.call(&[("sid", "old")], 1, &[(":status", "302"), ("sid", "new")]);
-    world.call(&[("sid", "old")], 1, OK);
-    assert_eq!((world.sessions(1), world.route(&[("sid", "old")])), (1, pinned(1)));
-    world.wait(61);
-    assert_eq!((world.route(&[("sid", "old")]), world.route(&[("sid", "new")])), (Route::Balanced, pinned(1)));
+    for _ in 0..5 {
+        world.wait(90);
+        assert_eq!((world.sessions(1), world.route(&[("sid", "old")])), (1, pinned(1)));
+    }
+    assert_eq!(world.route(&[("sid", "new")]), pinned(1));
+    world.wait(101);
+    assert_eq!((world.route(&[("sid", "old")]), world.route(&[("sid", "new")])), (Route::Balanced, Route::Balanced));
 }
 
 #[test]

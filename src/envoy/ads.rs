@@ -14,7 +14,8 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::resources::{self, Snapshot};
+use super::health::fallen_behind;
+use super::resources::{self, Inputs, Snapshot};
 use crate::session::time::Time;
 use crate::store::keeper::Keeper;
 
@@ -53,11 +54,14 @@ async fn serve(
 ) -> Option<()> {
     let mut changes = keeper.follow();
     let mut proxy = Proxy { table_id: keeper.table_id(), ..Proxy::default() };
-    let everything =
-        |proxy: &Proxy| keeper.read(|fleet, _| resources::snapshot(fleet, proxy.minor.unwrap_or(u32::MAX)));
+    let everything = |proxy: &Proxy| {
+        resources::all_resources(&keeper.read(|fleet, _| Inputs::of_all(fleet)), proxy.minor.unwrap_or(u32::MAX))
+    };
+    let mut fallen_behind = std::pin::pin!(fallen_behind(&keeper));
     loop {
         let mut updates = Vec::new();
         let pushes = tokio::select! {
+            () = &mut fallen_behind => return None,
             request = requests.message() => {
                 let request = request.ok()??;
                 if proxy.subscriptions.is_empty() && proxy.served_by_stranger(&request) {
@@ -71,7 +75,7 @@ async fn serve(
                     proxy.push_all(everything(&proxy))
                 } else {
                     let services: BTreeSet<_> = updates.iter().flat_map(|update| &update.services).collect();
-                    proxy.push_parts(keeper.read(|fleet, _| resources::endpoints_of(fleet, services)))
+                    proxy.push_parts(resources::endpoint_resources(&keeper.read(|fleet, _| Inputs::of(fleet, services))))
                 }
             }
         };

@@ -3,7 +3,7 @@
 local find, sub, match = string.find, string.sub, string.match
 
 local GENERATION_BYTES, ENTRY_BYTES, LONGEST_KEY, MAX_RULES = 4194304, 160, 8192, 4096
-local ASKED, HIT = "?", "!"
+local MAX_MISSED_BYTES, TIMEOUT_MS = 262144, 3000
 
 -- Two generations bound the size: what was not granted again in one is dropped with the next.
 local young, old, bytes = {}, {}, 0
@@ -13,7 +13,7 @@ local SMALL_BYTES = 1048576
 collectgarbage("setpause", 400)
 collectgarbage("setstepmul", 400)
 
-local function remember(key, owner, fresh_until)
+local function remember(key, owner, fresh_until, scopes)
   if not young[key] then
     bytes = bytes + #key + ENTRY_BYTES
     if bytes > SMALL_BYTES then
@@ -23,48 +23,72 @@ local function remember(key, owner, fresh_until)
       young, old, bytes = {}, young, #key + ENTRY_BYTES
     end
   end
-  young[key] = { owner, fresh_until }
+  young[key] = { owner, fresh_until, scopes }
 end
 
 local function forget(key)
   young[key], old[key] = nil, nil
 end
 
--- Rules by header and by number, and the response fields that any of them watches.
-local rules, numbered, count, watched = {}, {}, 0, {}
+-- What a response needs to know of its request. Access logs and tracers can read a request's metadata, so that holds only
+-- a number. A request that is cancelled leaves its note behind, until two more generations have filled up.
+local notes, old_notes, note_bytes, last_number = {}, {}, 0, 0
+
+local function keep_note(note)
+  note_bytes = note_bytes + note.bytes
+  if note_bytes > 4 * GENERATION_BYTES then
+    notes, old_notes, note_bytes = {}, notes, note.bytes
+  end
+  last_number = last_number + 1
+  notes[last_number] = note
+  return last_number
+end
+
+local function take_note(number)
+  local note = notes[number]
+  if note then
+    notes[number], note_bytes = nil, note_bytes - note.bytes
+    return note
+  end
+  note, old_notes[number] = old_notes[number], nil
+  return note
+end
+
+-- Rules by header.
+local rules, rule_count, count = {}, 0, 0
 
 local function byte_of(digits)
   return string.char(tonumber(digits, 16))
 end
 
 local function learn(header)
-  if #numbered >= MAX_RULES then
-    rules, numbered, young, old, bytes = {}, {}, {}, {}, 0
+  if rule_count >= MAX_RULES then
+    rules, rule_count, young, old, bytes = {}, 0, {}, {}, 0
   end
   local text, fields = match(header, "^[^|]*|[^|]*|[^|]*|[^|]*|[^|]*|([^|]+)|(.*);$")
-  count = count + 1
-  local rule = text and { header = header, number = #numbered + 1, parts = {}, asks = {}, watch = {}, ends = {} }
-  rules[header], numbered[#numbered + 1] = rule or false, rule or false
+  count, rule_count = count + 1, rule_count + 1
+  local rule = text and { header = header, parts = {}, asks = {}, skips = {}, watch = {}, ends = {} }
+  rules[header] = rule or false
   if not rule then
     return false
   end
-  rule.prefix = rule.number .. "." .. count
+  rule.prefix = tostring(count)
   rule.fields = { ":status", "content-type", "drainkeeper-session" }
   for field in string.gmatch(fields, "[^,]+") do
     rule.fields[#rule.fields + 1] = field
     rule.reads_path = rule.reads_path or field == ":path"
+    rule.reads_host = rule.reads_host or field == ":authority"
   end
   for kind, first, second in string.gmatch(text, "(%a+):([^:,]*):([^,]*)") do
     first, second = string.gsub(first, "%%(%x%x)", byte_of), string.gsub(second, "%%(%x%x)", byte_of)
     if kind == "ask" then
       rule.asks[#rule.asks + 1] = { first, second }
+    elseif kind == "skip" then
+      rule.skips[#rule.skips + 1] = { first, second }
     elseif kind == "status" then
       rule.ends[first] = true
     elseif kind == "watch" then
       rule.watch[#rule.watch + 1] = { first, second }
-      if not watched[first] then
-        watched[first], watched[#watched + 1] = true, first
-      end
     else
       rule.parts[#rule.parts + 1] = { kind, first, "\n" .. second .. ": " }
     end
@@ -77,14 +101,19 @@ local function pairs_in(text, needle, stop, label)
   local lines, at = "", find(text, needle, 1, true)
   while at do
     local after = find(text, stop, at, true) or #text + 1
-    lines = lines .. label .. sub(text, at, after - 1)
+    -- Not the end of a longer name.
+    if at == 1 or find(sub(text, at - 1, at - 1), "[%s;,?&]") then
+      lines = lines .. label .. sub(text, at, after - 1)
+    else
+      after = at + 1
+    end
     at = find(text, needle, after, true)
   end
   return lines
 end
 
 -- All of a request that could hold an id, as header lines. Requests with one key are of one session.
-local function key_of(rule, headers, path)
+local function key_of(rule, headers, path, handle)
   local key, parts = "", rule.parts
   for index = 1, #parts do
     local part = parts[index]
@@ -96,6 +125,9 @@ local function key_of(rule, headers, path)
       key = key .. pairs_in(headers:get("cookie") or "", part[2], ";", part[3])
     elseif kind == "query" then
       key = key .. pairs_in(path, part[2], "&", part[3])
+    elseif kind == "source" then
+      local address = handle and match(handle:streamInfo():downstreamRemoteAddress(), "^%[?(.-)%]?:%d+$")
+      key = address and key .. part[3] .. address or key
     elseif find(path, ";", 1, true) or find(path, "//", 1, true) then
       -- The coordinator reads such a path with more care than a pattern can.
       return nil
@@ -107,14 +139,20 @@ local function key_of(rule, headers, path)
   return key ~= "" and #key <= LONGEST_KEY and rule.prefix .. key or nil
 end
 
--- The coordinator has to follow a stream to its end, and to see a request that may end or mint a session.
-local function must_ask(rule, headers, method, path)
-  local asks = rule.asks
-  for index = 1, #asks do
-    local ask = asks[index]
-    if (ask[1] == method or ask[1] == "") and find(path, ask[2], 1, true) then
+local function is_among(patterns, method, path)
+  for index = 1, #patterns do
+    local pattern = patterns[index]
+    if (pattern[1] == method or pattern[1] == "") and find(path, pattern[2], 1, true) then
       return true
     end
+  end
+  return false
+end
+
+-- The coordinator has to follow a stream to its end, and to see a request that may end or mint a session.
+local function must_ask(rule, headers, method, path)
+  if method == "OPTIONS" or is_among(rule.asks, method, path) then
+    return true
   end
   local accept, kind = headers:get("accept"), method == "POST" and headers:get("content-type")
   return accept and find(accept, "event-stream", 1, true) or kind and find(kind, "grpc", 1, true)
@@ -132,20 +170,24 @@ function envoy_on_request(handle)
     return
   end
   local method, path = headers:get(":method"), rule.reads_path and headers:get(":path") or "/"
-  local key = key_of(rule, headers, path)
-  local entry, how = key and (young[key] or old[key]), ASKED
+  -- No key stands for a request whose id may be in its body.
+  local key = not is_among(rule.skips, method, path) and key_of(rule, headers, path, handle) or nil
+  local entry, is_hit = key and (young[key] or old[key]), false
   if entry then
     -- A stale entry stands unless the coordinator answers.
     headers:add("x-dk-owner", entry[1])
     headers:replace("x-envoy-max-retries", "0")
     if entry[2] > handle:timestamp() and not must_ask(rule, headers, method, path) then
       headers:remove("x-dk-service")
-      how = HIT
+      is_hit = true
     end
   end
-  -- The only thing that the two halves of a request share.
-  local note = how .. (entry and entry[1] or "") .. " " .. method .. " " .. path .. " " .. (key or rule.prefix)
-  handle:streamInfo():dynamicMetadata():set("drainkeeper", "cache", note)
+  key = key or rule.prefix
+  local note = {
+    rule = rule, key = key, entry = entry, is_hit = is_hit, method = method, path = path,
+    host = rule.reads_host and headers:get(":authority"), bytes = #key + #path + 2 * ENTRY_BYTES,
+  }
+  handle:streamInfo():dynamicMetadata():set("drainkeeper", "cache", keep_note(note))
 end
 
 local function values(headers, field)
@@ -156,8 +198,27 @@ local function values(headers, field)
   return all
 end
 
+-- The name, domain, path and partition by which a browser keeps a cookie.
+local function scope_of(set_cookie)
+  local attributes = string.lower(set_cookie)
+  return "\n" .. match(set_cookie, "^[^=]*") .. ";" .. (match(attributes, ";%s*domain%s*=([^;]*)") or "") .. ";"
+    .. (match(set_cookie, ";%s*[Pp][Aa][Tt][Hh]%s*=([^;]*)") or "") .. (find(attributes, ";%s*partitioned") and ";p\n" or ";\n")
+end
+
+-- The scopes in which the coordinator has seen the request's cookies set.
+local function known_scopes(note, headers)
+  local scopes = note.entry and note.entry[3] or ""
+  for _, value in ipairs(values(headers, "set-cookie")) do
+    if #scopes < ENTRY_BYTES and find(note.key, match(value, "^[^;]*"), 1, true) and not find(scopes, scope_of(value), 1, true) then
+      scopes = scopes .. scope_of(value)
+    end
+  end
+  return scopes
+end
+
 -- Whether a field of the response does no more than repeat an id that the request had.
-local function repeats(key, field, needle, value)
+local function repeats(note, field, needle, value)
+  local key = note.key
   if needle == "" then
     return find(key .. "\n", "\n" .. field .. ": " .. value .. "\n", 1, true)
   end
@@ -168,17 +229,22 @@ local function repeats(key, field, needle, value)
   local dated = find(attributes, "max%-age") or find(attributes, "expires")
   local lasts = not dated or find(attributes, "max%-age=[1-9]")
   return lasts and find(key .. "\n", "\ncookie: " .. match(value, "^[^;]*") .. "\n", 1, true)
+    and note.entry and find(note.entry[3] or "", scope_of(value), 1, true)
 end
 
-local function has_news(rule, key, headers)
-  for _, watch in ipairs(rule.watch) do
-    for _, value in ipairs(values(headers, watch[1])) do
-      if not repeats(key, watch[1], watch[2], value) then
-        return true
+local function has_news(note, headers)
+  local watches = note.rule.watch
+  for index = 1, #watches do
+    local field, needle = watches[index][1], watches[index][2]
+    if headers:get(field) then
+      for _, value in ipairs(values(headers, field)) do
+        if not repeats(note, field, needle, value) then
+          return true
+        end
       end
     end
   end
-  return headers:get("drainkeeper-session") or rule.ends[headers:get(":status")]
+  return headers:get("drainkeeper-session")
 end
 
 -- The key that the client's next request will have, if the response hands it a header or a cookie.
@@ -193,75 +259,100 @@ local function minted_key(rule, headers)
   return key_of(rule, { get = get }, "/")
 end
 
--- Shows the coordinator an exchange that it was not asked about, before the client can act on the response.
-local function tell(handle, rule, request, owner)
-  local lines = { "x-dk-service: " .. rule.header, "x-dk-owner: " .. owner, request, "" }
+-- An exchange as the coordinator reads it: the request's header lines, an empty line, and the response's.
+local function describe(note, owner, headers)
+  local rule = note.rule
+  local request = ":method: " .. note.method .. "\n:path: " .. note.path .. sub(note.key, #rule.prefix + 1)
+  local lines = { "x-dk-service: " .. rule.header, "x-dk-owner: " .. owner, ":authority: " .. (note.host or ""), request, "" }
   for _, field in ipairs(rule.fields) do
-    for _, value in ipairs(values(handle:headers(), field)) do
+    for _, value in ipairs(values(headers, field)) do
       lines[#lines + 1] = field .. ": " .. value
     end
   end
-  local reply = handle:httpCall("drainkeeper", {
+  return table.concat(lines, "\n")
+end
+
+local function post(handle, path, body, has_overflowed)
+  return handle:httpCall("drainkeeper", {
     [":method"] = "POST",
-    [":path"] = "/proxy/v1/tell",
+    [":path"] = path,
     [":authority"] = "drainkeeper",
     ["x-envoy-retry-on"] = "connect-failure,refused-stream,reset",
     ["x-envoy-max-retries"] = "3",
-  }, table.concat(lines, "\n"), 1000)
-  return reply["x-dk-owner"]
+    ["x-dk-overflow"] = has_overflowed and "true" or nil,
+  }, body, TIMEOUT_MS)
 end
 
-local function is_ordinary(headers)
-  for index = 1, #watched do
-    if headers:get(watched[index]) then
-      return false
-    end
+-- The exchanges that were routed with no answer from the coordinator, which hears of them at the next contact.
+local missed, missed_keys, missed_bytes, has_overflowed = {}, {}, 0, false
+
+local function keep_missed(exchange)
+  if missed_bytes + #exchange > MAX_MISSED_BYTES then
+    has_overflowed = true
+  else
+    missed[#missed + 1], missed_bytes = exchange, missed_bytes + #exchange
   end
-  return headers:get(":status") < "400" and not headers:get("drainkeeper-session")
+end
+
+local function note_missed(note, owner, headers)
+  local is_first_use = note.key ~= note.rule.prefix and not missed_keys[note.key]
+  if not has_overflowed and (is_first_use or has_news(note, headers)) then
+    missed_keys[note.key] = true
+    keep_missed(describe(note, owner, headers))
+  end
+end
+
+local function hand_over_missed(handle)
+  local body, had_overflowed = table.concat(missed, "\n\n"), has_overflowed
+  missed, missed_keys, missed_bytes, has_overflowed = {}, {}, 0, false
+  if post(handle, "/proxy/v1/missed", body, had_overflowed)[":status"] >= "500" then
+    has_overflowed = has_overflowed or had_overflowed
+    keep_missed(body)
+  end
 end
 
 function envoy_on_response(handle)
-  local headers = handle:headers()
+  local noted = (note_bytes > 0 or next(old_notes)) and handle:streamInfo():dynamicMetadata():get("drainkeeper")
+  local note = noted and take_note(noted.cache)
+  if not note then
+    return
+  end
+  local headers, rule, key = handle:headers(), note.rule, note.key
   -- The coordinator's grant, or else the pod that answered if that is not the one that we named.
-  local said = headers:get("x-dk-owner")
-  if not said and is_ordinary(headers) then
-    return
-  end
+  local said, status = headers:get("x-dk-owner"), headers:get(":status")
   local grant, moved = said and match(said, ".* .*"), said and match(said, "^%S*$")
-  local noted = handle:streamInfo():dynamicMetadata():get("drainkeeper")
-  local how, named, method, path, key = match(noted and noted.cache or "", "^(.)(%S*) (%S+) (%S+) (.*)$")
-  local rule = key and numbered[tonumber(match(key, "^%d+"))]
-  if not rule or rule.prefix ~= match(key, "^[^\n]*") then
-    return
-  end
-
-  local status, owner = headers:get(":status"), moved or named
+  local owner = moved or note.entry and note.entry[1] or ""
   local failed = status >= "502" and status <= "504"
-  if how == HIT then
-    if not moved and not has_news(rule, key, headers) then
+  if note.is_hit then
+    if not moved and not rule.ends[status] and not has_news(note, headers) then
       return failed and forget(key)
     end
-    grant = tell(handle, rule, ":method: " .. method .. "\n:path: " .. path .. sub(key, #rule.prefix + 1), owner)
+    -- The coordinator sees the exchange before the client can act on the response.
+    grant = post(handle, "/proxy/v1/tell", describe(note, owner, headers))["x-dk-owner"]
     headers = handle:headers()
   end
 
-  local millis, minted
+  local millis, minted, scopes
   if grant then
     millis, minted, owner = match(grant, "^(%S+) (%S+) (%S*)$")
-    millis, minted = tonumber(millis), minted == "+"
+    millis, minted, scopes = tonumber(millis), minted == "+", known_scopes(note, headers)
   elseif status < "400" and owner ~= "" then
     -- No coordinator answers, so the pod that did is the best guess.
     millis, minted = 0, true
+    note_missed(note, owner, headers)
   elseif not failed and not moved then
     return
   end
   if millis and key ~= rule.prefix then
-    remember(key, owner, millis > 0 and handle:timestamp() + millis or 0)
+    remember(key, owner, millis > 0 and handle:timestamp() + millis or 0, scopes)
   else
     forget(key)
   end
   local next_key = minted and minted_key(rule, headers)
   if next_key and next_key ~= key then
     remember(next_key, owner, 0)
+  end
+  if grant and (missed[1] or has_overflowed) then
+    hand_over_missed(handle)
   end
 end

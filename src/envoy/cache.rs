@@ -8,22 +8,25 @@ use axum::body::Bytes;
 use axum::routing::post;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use http::StatusCode;
+use http::{HeaderMap, StatusCode};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::chain::{OWNER_HEADER, SERVICE_HEADER, target_named};
 use super::ext_proc::{Proxies, text};
 use crate::drain::caching::Grant;
 use crate::drain::exchange::Upstream;
-use crate::session::carrier::Carrier;
+use crate::session::carrier::{Carrier, SOURCE_HEADER};
 use crate::session::ending::Ending;
 use crate::session::message::Headers;
 use crate::session::pattern::{PathTemplate, RequestPattern, Segment};
 use crate::session::settings::Settings;
 use crate::session::source::Place;
+use crate::session::time::Time;
 use crate::store::keeper::Keeper;
 
 pub const SCRIPT: &str = include_str!("cache.lua");
+/// The proxy has routed more without us than its list had room for.
+const OVERFLOW_HEADER: &str = "x-dk-overflow";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'/').remove(b'=');
 
 /// Entries of the form `KIND:A:B`, with commas between them. Empty if the proxy could not tell sessions apart.
@@ -38,6 +41,8 @@ pub fn rules(settings: &Settings) -> String {
     };
     for carrier in &settings.carriers {
         match carrier {
+            Carrier::Header(name) if name == SOURCE_HEADER => add("source", "", name),
+            _ if carrier.is_synthetic() => {}
             Carrier::Header(name) => {
                 add("header", name, name);
                 add("watch", name, "");
@@ -53,6 +58,9 @@ pub fn rules(settings: &Settings) -> String {
             Carrier::MintedUrl => add("path", ".*", "-"),
             Carrier::PathParam(_) => add("parameter", "", "-"),
         }
+    }
+    for (method, literal) in settings.body_carriers().iter().map(|carrier| carrier.on.landmarks()) {
+        add("skip", method, literal);
     }
     for scheme in settings.schemes().iter().filter(|scheme| !scheme.carriers.is_empty()) {
         let mut asks: Vec<&RequestPattern> = Vec::new();
@@ -107,23 +115,47 @@ pub fn owner_in(request: &Headers) -> Option<SocketAddr> {
     str::from_utf8(&BASE64_STANDARD.decode(request.first(OWNER_HEADER)?).ok()?).ok()?.parse().ok()
 }
 
-/// Takes the exchanges that a proxy routed by its cache, and whose responses turned out to matter.
+/// Takes the exchanges that a proxy routed by its cache and whose responses turned out to matter, and those that it routed
+/// with no answer from us.
 pub fn router(keeper: Keeper, proxies: Proxies) -> Router {
+    let for_missed = keeper.clone();
     let told = move |body: Bytes| async move {
         let grant = replay(&keeper, proxies, &body).await.ok_or(StatusCode::BAD_REQUEST)?;
         Ok::<_, StatusCode>([(OWNER_HEADER, grant)])
     };
-    Router::new().route("/proxy/v1/tell", post(told))
+    let missed = move |fields: HeaderMap, body: Bytes| async move {
+        note_missed(&for_missed, &body, fields.contains_key(OVERFLOW_HEADER)).await
+    };
+    Router::new().route("/proxy/v1/tell", post(told)).route("/proxy/v1/missed", post(missed))
 }
 
-/// The body is the request's header lines, an empty line, and the response's.
+/// Each is the request's header lines, an empty line, the response's, and an empty line if another follows.
+fn exchanges(body: &[u8]) -> impl Iterator<Item = (Headers, Headers)> {
+    let mut lines = body.split(|byte| *byte == b'\n').map(|line| text(line.to_vec())).peekable();
+    std::iter::from_fn(move || {
+        lines.peek()?;
+        let mut section = || -> Headers {
+            let field = |line: String| line.split_once(": ").map(|(name, value)| (name.to_owned(), value.to_owned()));
+            lines.by_ref().take_while(|line| !line.is_empty()).filter_map(field).collect()
+        };
+        Some((section(), section()))
+    })
+}
+
+async fn note_missed(keeper: &Keeper, body: &[u8], has_overflowed: bool) {
+    keeper.catch_up().await;
+    if has_overflowed {
+        keeper.update(|fleet, now| fleet.note_gap(Time(0), now));
+    }
+    for (request, response) in exchanges(body) {
+        if let Some((target, pod)) = request.first(SERVICE_HEADER).and_then(target_named).zip(owner_in(&request)) {
+            keeper.update(|fleet, now| fleet.note_missed(&target, request, pod, &response, now));
+        }
+    }
+}
+
 async fn replay(keeper: &Keeper, proxies: Proxies, body: &[u8]) -> Option<String> {
-    let mut lines = body.split(|byte| *byte == b'\n').map(|line| text(line.to_vec()));
-    let mut section = || -> Headers {
-        let field = |line: String| line.split_once(": ").map(|(name, value)| (name.to_owned(), value.to_owned()));
-        lines.by_ref().take_while(|line| !line.is_empty()).filter_map(field).collect()
-    };
-    let (request, response) = (section(), section());
+    let (request, response) = exchanges(body).next()?;
     let (target, owner) = (target_named(request.first(SERVICE_HEADER)?)?, owner_in(&request));
     keeper.catch_up().await;
     let grant = keeper.update_durably(|fleet, now| {

@@ -4,14 +4,17 @@
 //! names the owner; `pin` (stateful_session) routes to it; the virtual host drops the headers again.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 
-use super::cache;
+use super::{cache, health};
 use crate::drain::model::ServiceSpec;
 use crate::drain::placement::Target;
+use crate::session::carrier::SOURCE_HEADER;
+use crate::session::reading::PREFLIGHT_HEADER;
 use crate::session::verdict::{END_HEADER, fields_needed};
-use crate::timing::MESSAGE_TIMEOUT;
+use crate::timing::{FIRST_ANSWER_PATIENCE, HEALTH_CHECK_INTERVAL, HEALTH_CHECK_TIMEOUT, MESSAGE_TIMEOUT};
 
 pub const OWNER_HEADER: &str = "x-dk-owner";
 pub const SERVICE_HEADER: &str = "x-dk-service";
@@ -22,6 +25,9 @@ pub const NO_RETRY_HEADER: &str = "x-envoy-max-retries";
 pub const COORDINATOR: &str = "drainkeeper";
 /// A pin reaches a draining owner, and one that outlier detection has ejected.
 pub const PINNABLE: [&str; 5] = ["UNKNOWN", "HEALTHY", "DEGRADED", "DRAINING", "UNHEALTHY"];
+
+/// The caller's address, for `source-ip`.
+pub(super) const SOURCE_ATTRIBUTE: &str = "source.address";
 
 const ENTER: &str = "drainkeeper.enter";
 const CACHE: &str = "drainkeeper.cache";
@@ -36,8 +42,8 @@ const STATEFUL_SESSION: &str = "envoy.extensions.filters.http.stateful_session.v
 const LUA: &str = "envoy.extensions.filters.http.lua.v3.Lua";
 
 /// What every service needs to see of an exchange.
-const COMMON_FIELDS: [&str; 7] =
-    [":method", ":status", "content-type", "grpc-status", END_HEADER, SERVICE_HEADER, OWNER_HEADER];
+const COMMON_FIELDS: [&str; 8] =
+    [":method", ":status", "content-type", "grpc-status", PREFLIGHT_HEADER, END_HEADER, SERVICE_HEADER, OWNER_HEADER];
 
 /// The named slots that a listener holds, each off until a virtual host turns it on.
 ///
@@ -120,12 +126,14 @@ pub fn coordinator_cluster(tiers: &[Tier], crowd: Crowd) -> Value {
     // Each open request holds one stream, and the default limit of 1,024 would silently unpin the rest.
     let unlimited = json!({ "max_connections": u32::MAX, "max_requests": u32::MAX, "max_pending_requests": u32::MAX, "max_retries": u32::MAX });
     cluster["circuit_breakers"] = json!({ "thresholds": [unlimited] });
-    // Without a health check, every request would wait out the message timeout while the coordinator hangs.
+    // A replica that hangs fails the check before a question to it times out. Closing its connections then has the proxy
+    // put those questions to another. An older release does not have the path, and is healthy whatever it answers.
+    cluster["close_connections_on_host_health_failure"] = true.into();
     cluster["health_checks"] = json!([{
-        "grpc_health_check": {},
-        "timeout": "0.9s",
-        "interval": "0.5s",
-        "unhealthy_threshold": 2,
+        "http_health_check": { "path": health::PATH, "codec_client_type": "HTTP2", "expected_statuses": [{ "start": 200, "end": 500 }] },
+        "timeout": seconds(HEALTH_CHECK_TIMEOUT),
+        "interval": seconds(HEALTH_CHECK_INTERVAL),
+        "unhealthy_threshold": 1,
         "healthy_threshold": 1,
         "unhealthy_interval": retry,
         "no_traffic_interval": retry,
@@ -167,6 +175,10 @@ fn type_url(name: &str) -> String {
     format!("type.googleapis.com/{name}")
 }
 
+fn seconds(duration: Duration) -> String {
+    format!("{}s", duration.as_secs_f32())
+}
+
 fn nothing() -> Value {
     typed(HEADER_MUTATION, json!({}))
 }
@@ -176,20 +188,23 @@ fn profile(fields: &BTreeSet<String>) -> String {
 }
 
 fn ext_proc(fields: &BTreeSet<String>) -> Value {
-    let allowed = COMMON_FIELDS.into_iter().chain(fields.iter().map(String::as_str));
+    let allowed =
+        COMMON_FIELDS.into_iter().chain(fields.iter().map(String::as_str).filter(|name| *name != SOURCE_HEADER));
     let elsewhere = typed("envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate", json!({}));
-    // A replica that has just died is still in the cluster until its health check fails.
+    // A replica that has just died is still in the cluster until its health check fails. One that is behind the
+    // others answers 503 to an id that it does not know.
     let retry = json!({
-        "retry_on": "connect-failure,refused-stream,reset",
+        "retry_on": "connect-failure,refused-stream,reset,5xx",
         "num_retries": 3,
         "retry_back_off": { "base_interval": "0.002s", "max_interval": "0.01s" },
         "retry_host_predicate": [{ "name": "envoy.retry_host_predicates.previous_hosts", "typed_config": elsewhere }],
         "host_selection_retry_max_attempts": 3,
     });
-    let config = json!({
+    let mut config = json!({
         "grpc_service": { "envoy_grpc": { "cluster_name": COORDINATOR }, "retry_policy": retry },
         "failure_mode_allow": true,
-        "message_timeout": format!("{}s", MESSAGE_TIMEOUT.as_secs()),
+        "message_timeout": seconds(MESSAGE_TIMEOUT),
+        "max_message_timeout": seconds(FIRST_ANSWER_PATIENCE + MESSAGE_TIMEOUT),
         // Asking for trailers keeps the stream open until the request ends, which is how streams are counted.
         "processing_mode": { "request_header_mode": "SEND", "response_header_mode": "SEND", "response_trailer_mode": "SEND" },
         // Bodies are off. The coordinator asks for the few in which it expects an id.
@@ -198,6 +213,9 @@ fn ext_proc(fields: &BTreeSet<String>) -> Value {
         "forward_rules": { "allowed_headers": { "patterns": allowed.map(|name| json!({ "exact": name })).collect::<Vec<_>>() } },
         "mutation_rules": { "allow_expression": { "regex": format!("^{NO_RETRY_HEADER}$") } },
     });
+    if fields.contains(SOURCE_HEADER) {
+        config["request_attributes"] = json!([SOURCE_ATTRIBUTE]);
+    }
     typed(EXT_PROC, config)
 }
 

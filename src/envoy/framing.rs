@@ -1,13 +1,15 @@
 //! gRPC's framing, for ext_proc. It has a call for each request, and tonic's set-up of one costs more than the rest.
 
 use std::convert::Infallible;
+use std::error::Error;
 
 use bytes::{BufMut, Bytes};
-use futures::{Stream, StreamExt, stream};
+use futures::{FutureExt, Stream, StreamExt, stream};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, header};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Body, Frame};
 use prost::Message;
+use tokio::task::unconstrained;
 
 /// Whatever part of a body arrived while the proxy waited for us comes as one message.
 const MAX_MESSAGE_BYTES: usize = 32 * 1024 * 1024;
@@ -18,11 +20,12 @@ const PREFIX_BYTES: usize = 5;
 pub struct Reader<B> {
     body: B,
     pending: Vec<u8>,
+    is_connection_lost: bool,
 }
 
-impl<B: Body<Data = Bytes> + Unpin> Reader<B> {
+impl<B: Body<Data = Bytes, Error: Error> + Unpin> Reader<B> {
     pub fn new(body: B) -> Self {
-        Self { body, pending: Vec::new() }
+        Self { body, pending: Vec::new(), is_connection_lost: false }
     }
 
     /// `None` at the end, on a cancel, and for a message that is malformed, compressed or too long.
@@ -40,9 +43,22 @@ impl<B: Body<Data = Bytes> + Unpin> Reader<B> {
                     return message;
                 }
             }
-            let data = self.body.frame().await?.ok()?.into_data().ok()?;
+            let data = self.next_data().await?;
             self.pending.extend_from_slice(&data);
         }
+    }
+
+    /// Whether the call has ended because its connection did, and not because the caller ended or cancelled it.
+    pub fn has_lost_its_connection(&mut self) -> bool {
+        while let Some(Some(_)) = unconstrained(self.next_data()).now_or_never() {}
+        self.is_connection_lost
+    }
+
+    async fn next_data(&mut self) -> Option<Bytes> {
+        let is_cancel =
+            |error: &B::Error| error.source().and_then(|it| it.downcast_ref()).is_some_and(h2::Error::is_reset);
+        let frame = self.body.frame().await?.inspect_err(|error| self.is_connection_lost |= !is_cancel(error));
+        frame.ok()?.into_data().ok()
     }
 }
 

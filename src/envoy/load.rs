@@ -14,6 +14,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::health::fallen_behind;
 use super::resources::cluster_name;
 use crate::drain::fleet::Fleet;
 use crate::drain::model::{Name, Protocol};
@@ -39,7 +40,7 @@ impl LoadReportingService for Load {
         let ((sender, orders), keeper, proxy) = (mpsc::channel(4), self.0.clone(), rand::random());
         tokio::spawn(async move {
             serve(&keeper, proxy, request.into_inner(), sender).await;
-            keeper.update(|fleet, _| fleet.note_load(proxy, []));
+            keeper.update(|fleet, _| fleet.note_proxy_disconnected(proxy));
         });
         Ok(Response::new(orders.into()))
     }
@@ -52,9 +53,17 @@ async fn serve(
     orders: mpsc::Sender<Result<LoadStatsResponse, Status>>,
 ) -> Option<()> {
     let (mut changes, mut clusters) = (keeper.follow(), BTreeMap::new());
+    let mut fallen_behind = std::pin::pin!(fallen_behind(keeper));
     loop {
         let wanted = keeper.read(|fleet, _| draining_clusters(fleet));
         if wanted != clusters {
+            if clusters.is_empty() {
+                // The proxy's load is unknown until its first report.
+                keeper.update(|fleet, now| {
+                    fleet.note_load_report(proxy, [], now);
+                    fleet.note_proxy_disconnected(proxy);
+                });
+            }
             clusters = wanted;
             let every = if clusters.is_empty() { WITH_NO_DRAIN } else { EVERY };
             let every = protobuf::Duration { seconds: every.as_secs() as i64, nanos: every.subsec_nanos() as i32 };
@@ -73,6 +82,7 @@ async fn serve(
         }
         let mut updates = Vec::new();
         tokio::select! {
+            () = &mut fallen_behind => return None,
             _ = changes.recv_many(&mut updates, usize::MAX) => {}
             report = reports.message() => {
                 let report = report.ok()??;
@@ -82,7 +92,7 @@ async fn serve(
                         Some((clusters.get(&cluster.cluster_name)?.clone(), address, stats.total_requests_in_progress as u32))
                     })
                 });
-                keeper.update(|fleet, _| fleet.note_load(proxy, counts));
+                keeper.update(|fleet, now| fleet.note_load_report(proxy, counts, now));
             }
         }
     }
@@ -90,7 +100,7 @@ async fn serve(
 
 /// Raw connections are left to the pod's hook, which would count them a second time.
 fn draining_clusters(fleet: &Fleet) -> BTreeMap<String, Name> {
-    let specs = fleet.draining().flat_map(|pod| fleet.services_of(pod)).map(|service| &service.spec);
+    let specs = fleet.pods_being_held().flat_map(|pod| fleet.services_of(pod)).map(|service| &service.spec);
     let ports = specs.flat_map(|spec| spec.ports.iter().map(move |port| (spec, port)));
     let http = ports.filter(|(_, port)| port.protocol != Protocol::Tcp);
     http.map(|(spec, port)| (cluster_name(spec, port), spec.name.clone())).collect()

@@ -6,6 +6,7 @@ pub mod cache;
 pub mod chain;
 pub mod ext_proc;
 mod framing;
+pub(crate) mod health;
 pub mod load;
 pub mod resources;
 mod typed;

@@ -19,13 +19,46 @@ use super::chain::{self, HTTP_OPTIONS, typed};
 use super::typed::{any, any_of_json, to_struct};
 use crate::drain::fleet::{Fleet, Service};
 use crate::drain::model::{self, Health, Port, Protocol, ServiceSpec};
-use crate::session::carrier::Carrier;
+use crate::session::carrier::{Carrier, SOURCE_HEADER};
 
 /// Resources by type URL, then by name.
 pub type Snapshot = BTreeMap<String, BTreeMap<String, Any>>;
 
+/// What the resources are made from. It is copied out of the fleet, so that they are made outside its lock.
+pub(super) struct Inputs {
+    services: Vec<(ServiceSpec, Vec<Statuses>)>,
+    is_cached: bool,
+}
+
+/// Of the pods at one port of a service.
+type Statuses = BTreeMap<SocketAddr, HealthStatus>;
+
+impl Inputs {
+    pub fn of_all(fleet: &Fleet) -> Self {
+        Self::of(fleet, fleet.services().map(|service| &service.spec.name))
+    }
+
+    pub fn of<'a>(fleet: &Fleet, names: impl IntoIterator<Item = &'a model::Name>) -> Self {
+        let copy = |service: &Service| {
+            (service.spec.clone(), service.spec.ports.iter().map(|port| statuses(fleet, service, port)).collect())
+        };
+        let services = names.into_iter().filter_map(|name| fleet.service(name)).map(copy).collect();
+        Self { services, is_cached: fleet.policy().cache }
+    }
+
+    fn ports(&self) -> impl Iterator<Item = (&ServiceSpec, &Port, &Statuses)> {
+        self.services
+            .iter()
+            .flat_map(|(spec, all)| spec.ports.iter().zip(all).map(move |(port, statuses)| (spec, port, statuses)))
+    }
+}
+
 /// `minor` is that of the proxy's version, 1.MINOR.
 pub fn snapshot(fleet: &Fleet, minor: u32) -> Snapshot {
+    all_resources(&Inputs::of_all(fleet), minor)
+}
+
+pub(super) fn all_resources(inputs: &Inputs, minor: u32) -> Snapshot {
     let mut snapshot = Snapshot::new();
     let mut add = |name: &str, resource: Any| {
         snapshot.entry(resource.type_url.clone()).or_default().insert(name.into(), resource);
@@ -35,13 +68,11 @@ pub fn snapshot(fleet: &Fleet, minor: u32) -> Snapshot {
         if minor <= 36 { json!({ "envoy.reloadable_features.report_load_with_rq_issued": false }) } else { json!({}) };
     add(chain::COORDINATOR, any(&Runtime { name: chain::COORDINATOR.into(), layer: Some(to_struct(&flags)) }));
     let mut by_address: BTreeMap<SocketAddr, Vec<(&ServiceSpec, &Port)>> = BTreeMap::new();
-    for service in fleet.services() {
-        for port in &service.spec.ports {
-            let name = cluster_name(&service.spec, port);
-            add(&name, any(&cluster(&service.spec, port)));
-            add(&name, any(&endpoints(fleet, service, port)));
-            by_address.entry(port.listen).or_default().push((&service.spec, port));
-        }
+    for (spec, port, statuses) in inputs.ports() {
+        let name = cluster_name(spec, port);
+        add(&name, any(&cluster(spec, port)));
+        add(&name, any(&endpoints(spec, port, statuses)));
+        by_address.entry(port.listen).or_default().push((spec, port));
     }
     for (address, mut users) in by_address {
         users.sort_by_key(|(spec, _)| &spec.name);
@@ -55,7 +86,7 @@ pub fn snapshot(fleet: &Fleet, minor: u32) -> Snapshot {
             add(&name, any(&routes(&name, &http)));
         }
     }
-    for (name, body) in chain::bodies(fleet.services().map(|service| &service.spec), fleet.policy().cache) {
+    for (name, body) in chain::bodies(inputs.services.iter().map(|(spec, _)| spec), inputs.is_cached) {
         add(name, any(&core::TypedExtensionConfig { name: name.into(), typed_config: Some(any_of_json(&body)) }));
     }
     snapshot
@@ -63,9 +94,12 @@ pub fn snapshot(fleet: &Fleet, minor: u32) -> Snapshot {
 
 /// The endpoints of these services alone.
 pub fn endpoints_of<'a>(fleet: &Fleet, names: impl IntoIterator<Item = &'a model::Name>) -> Snapshot {
-    let ports = names.into_iter().filter_map(|name| fleet.service(name)).flat_map(|service| {
-        service.spec.ports.iter().map(|port| (cluster_name(&service.spec, port), any(&endpoints(fleet, service, port))))
-    });
+    endpoint_resources(&Inputs::of(fleet, names))
+}
+
+pub(super) fn endpoint_resources(inputs: &Inputs) -> Snapshot {
+    let ports =
+        inputs.ports().map(|(spec, port, statuses)| (cluster_name(spec, port), any(&endpoints(spec, port, statuses))));
     [(ClusterLoadAssignment::type_url(), ports.collect())].into()
 }
 
@@ -135,9 +169,9 @@ fn cluster(spec: &ServiceSpec, port: &Port) -> Cluster {
     }
 }
 
-fn endpoints(fleet: &Fleet, service: &Service, port: &Port) -> ClusterLoadAssignment {
+fn statuses(fleet: &Fleet, service: &Service, port: &Port) -> Statuses {
     let name = &service.spec.name;
-    let mut statuses: BTreeMap<SocketAddr, HealthStatus> = BTreeMap::new();
+    let mut statuses = Statuses::new();
     for pod in fleet.members(service).filter(|pod| pod.spec().health != Health::Down) {
         let status = match (pod.is_leaving(name), pod.spec().health) {
             (true, _) => HealthStatus::Draining,
@@ -147,7 +181,11 @@ fn endpoints(fleet: &Fleet, service: &Service, port: &Port) -> ClusterLoadAssign
         statuses
             .extend(pod.membership(name).and_then(|member| member.addresses.get(&port.number)).map(|at| (*at, status)));
     }
-    let endpoint = |(at, status): (SocketAddr, HealthStatus)| {
+    statuses
+}
+
+fn endpoints(spec: &ServiceSpec, port: &Port, statuses: &Statuses) -> ClusterLoadAssignment {
+    let endpoint = |(&at, &status): (&SocketAddr, &HealthStatus)| {
         let host = endpoint::Endpoint { address: Some(address(at)), ..Default::default() };
         let host_identifier = Some(endpoint::lb_endpoint::HostIdentifier::Endpoint(host));
         endpoint::LocalityLbEndpoints {
@@ -162,8 +200,8 @@ fn endpoints(fleet: &Fleet, service: &Service, port: &Port) -> ClusterLoadAssign
         }
     };
     ClusterLoadAssignment {
-        cluster_name: cluster_name(&service.spec, port),
-        endpoints: statuses.into_iter().map(endpoint).collect(),
+        cluster_name: cluster_name(spec, port),
+        endpoints: statuses.iter().map(endpoint).collect(),
         ..Default::default()
     }
 }
@@ -232,6 +270,10 @@ fn routes(name: &str, users: &[(&ServiceSpec, &Port)]) -> RouteConfiguration {
 fn action(spec: &ServiceSpec, port: &Port) -> route::RouteAction {
     let hash = |carrier: &Carrier| {
         let policy = match carrier.clone() {
+            Carrier::Header(name) if name == SOURCE_HEADER => {
+                PolicySpecifier::ConnectionProperties(hash_policy::ConnectionProperties { source_ip: true })
+            }
+            _ if carrier.is_synthetic() => return None,
             Carrier::Header(header_name) => {
                 PolicySpecifier::Header(hash_policy::Header { header_name, ..Default::default() })
             }

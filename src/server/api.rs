@@ -82,10 +82,12 @@ impl Drains for Api {
 
     async fn list_services(&self, request: Request<proto::ListServicesRequest>) -> Reply<proto::ListServicesResponse> {
         let scope = self.admit(&request, Right::See, &request.get_ref().namespace).await?;
-        let mut services: Vec<proto::Service> = self.keeper.read(|fleet, _| {
-            let wanted = fleet.services().filter(|service| scope.has(&service.spec.name.namespace));
-            wanted.map(|service| convert::service(fleet, service)).collect()
-        });
+        let mut names: Vec<Name> =
+            self.keeper.read(|fleet, _| fleet.services().map(|service| service.spec.name.clone()).collect());
+        names.retain(|name| scope.has(&name.namespace));
+        // The fleet's lock is taken for one service at a time.
+        let describe = |name: &Name| self.keeper.read(|fleet, _| Some(convert::service(fleet, fleet.service(name)?)));
+        let mut services: Vec<proto::Service> = names.iter().filter_map(describe).collect();
         services.sort_by(|a, b| (&a.namespace, &a.name).cmp(&(&b.namespace, &b.name)));
         Ok(Response::new(proto::ListServicesResponse { services }))
     }
@@ -163,11 +165,11 @@ impl Drains for Api {
         let scope = self.admit(&request, Right::Steer, &request.get_ref().namespace).await?;
         let request = request.into_inner();
         let key: SessionKey = request.key.parse().map_err(|cause| Status::invalid_argument(format!("key: {cause}")))?;
-        let end = |fleet: &mut Fleet, _| {
+        let end = |fleet: &mut Fleet, now| {
             let names = fleet.services().map(|service| service.spec.name.clone());
             let names: Vec<Name> =
                 names.filter(|name| scope.has(&name.namespace) && fits(&request.service, &name.name)).collect();
-            names.iter().filter(|name| fleet.end_session(name, key)).count()
+            names.iter().filter(|name| fleet.end_session_at(name, key, now)).count()
         };
         match self.keeper.update_durably(end).await {
             0 => {
@@ -179,17 +181,23 @@ impl Drains for Api {
 }
 
 fn list(keeper: &Keeper, scope: &Scope, filter: &ListDrainsRequest) -> ListDrainsResponse {
-    let mut drains = keeper.read(|fleet, now| fleet.drains(now));
-    drains.retain(|drain| {
-        scope.has(&drain.pod.namespace)
-            && fits(&filter.pod, &drain.pod.name)
-            && in_service(&filter.service, &drain.services)
-    });
-    ListDrainsResponse { drains: drains.into_iter().map(convert::drain).collect() }
+    keeper.read(|fleet, now| {
+        let drains = fleet.drains(now).into_iter().filter(|drain| {
+            scope.has(&drain.pod.namespace)
+                && fits(&filter.pod, &drain.pod.name)
+                && in_service(&filter.service, &drain.services)
+        });
+        let is_visible = |name: &Name| scope.has(&name.namespace) && fits(&filter.service, &name.name);
+        let faults = fleet.faults(now).into_iter().filter(|fault| fault.service.as_ref().is_none_or(is_visible));
+        ListDrainsResponse {
+            drains: drains.map(|drain| convert::drain(fleet, drain)).collect(),
+            faults: faults.map(convert::fault).collect(),
+        }
+    })
 }
 
 fn drain_of(fleet: &Fleet, uid: &PodUid, now: Time) -> Option<Response<proto::Drain>> {
-    fleet.drain_status(uid, now).map(convert::drain).map(Response::new)
+    fleet.drain_status(uid, now).map(|drain| Response::new(convert::drain(fleet, drain)))
 }
 
 /// Which of two pods is meant, when one has taken over the other's name.
@@ -206,8 +214,8 @@ fn find(fleet: &Fleet, scope: &Scope, wanted: &PodRequest, prefer: Prefer) -> Re
     let services =
         |pod: &Pod| pod.drain().map_or_else(|| pod.spec().services.keys().cloned().collect(), |d| d.services.clone());
     let mut named: Vec<&Pod> = fleet
-        .pods()
-        .filter(|pod| pod.spec().name.name == wanted.pod && scope.has(&pod.spec().name.namespace))
+        .pods_named(&wanted.pod)
+        .filter(|pod| scope.has(&pod.spec().name.namespace))
         .filter(|pod| in_service(&wanted.service, &services(pod)))
         .collect();
     if named.iter().any(|pod| pod.phase() != Some(Phase::Exited)) {

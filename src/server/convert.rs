@@ -3,17 +3,19 @@
 use prost_types::Timestamp;
 
 use super::proto::{self, drain, hold};
+use crate::drain::faults::Fault;
 use crate::drain::fleet::{Fleet, Pod, Service};
 use crate::drain::model::Health;
 use crate::drain::state::{Cause, Hold, Phase, Reason};
 use crate::drain::status::DrainStatus;
+use crate::session::table::State;
 use crate::session::time::Time;
 
 pub fn timestamp(time: Time) -> Option<Timestamp> {
     Some(Timestamp { seconds: (time.0 / 1000) as i64, nanos: (time.0 % 1000 * 1_000_000) as i32 })
 }
 
-pub fn drain(status: DrainStatus) -> proto::Drain {
+pub fn drain(fleet: &Fleet, status: DrainStatus) -> proto::Drain {
     let services: Vec<String> = status.services.into_iter().map(|service| service.name).collect();
     let phase = match status.phase {
         Phase::Draining => drain::Phase::Draining,
@@ -43,6 +45,7 @@ pub fn drain(status: DrainStatus) -> proto::Drain {
         phase: phase.into(),
         cause: cause.into(),
         sessions: status.sessions as u32,
+        sessions_unreturned: fleet.unreturned_on(&status.uid).min(status.sessions) as u32,
         sessions_at_start: status.sessions_at_start as u32,
         in_flight: status.in_flight,
         holds: status.holds.into_iter().map(hold).collect(),
@@ -69,6 +72,7 @@ pub fn service(fleet: &Fleet, service: &Service) -> proto::Service {
         draining: pod.is_leaving(name),
         unprotected: pod.is_unprotected(),
         sessions: service.table.count(&pod.spec().uid) as u32,
+        sessions_unreturned: service.table.count_in(&pod.spec().uid, &State::UNRETURNED) as u32,
     };
     let mut pods: Vec<proto::Pod> = fleet.members(service).map(pod).collect();
     pods.sort_by(|a, b| a.name.cmp(&b.name));
@@ -80,7 +84,13 @@ pub fn service(fleet: &Fleet, service: &Service) -> proto::Service {
         pods,
         requests: service.traffic.requests,
         requests_with_id: service.traffic.with_id,
+        id_collisions: fleet.id_collisions(name),
     }
+}
+
+pub fn fault(fault: Fault) -> proto::Fault {
+    let (kind, description, service) = (fault.kind.name().into(), fault.to_string(), fault.service.unwrap_or_default());
+    proto::Fault { kind, description, namespace: service.namespace, service: service.name }
 }
 
 fn hold(hold: Hold) -> proto::Hold {

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::access::Access;
 use super::certificates::Certificates;
+use super::collisions::announce_collisions;
 use super::following::{Watcher, announce};
 use super::health::{self, Health};
 use super::http::Limits;
@@ -101,6 +102,7 @@ pub async fn start(mut options: Options, policy: Policy) -> anyhow::Result<Runni
     let (synced, is_synced) = oneshot::channel();
     tasks.spawn("events", publisher);
     tasks.spawn("announcer", announce(keeper.follow(), events.clone(), stale.clone()));
+    tasks.spawn("collisions", announce_collisions(keeper.clone(), index.clone(), events.clone()));
     let watcher = Watcher { index: index.clone(), keeper: keeper.clone(), events: events.clone(), stale };
     tasks.spawn("watches", watcher.run(client.clone(), options.istio.is_some(), synced));
     tasks.during(is_synced).await??;

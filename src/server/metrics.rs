@@ -1,5 +1,6 @@
 //! Prometheus metrics, read off the fleet at each scrape.
 
+use std::collections::HashSet;
 use std::sync::atomic::AtomicU64;
 
 use prometheus_client::encoding::text::{encode, encode_registry};
@@ -8,7 +9,9 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+use crate::drain::faults::{Fault, FaultKind};
 use crate::drain::fleet::Fleet;
+use crate::drain::model::Name;
 use crate::drain::state::{Phase, Reason};
 use crate::session::time::Time;
 use crate::store::keeper::Keeper;
@@ -20,8 +23,13 @@ pub const PREFIX: &str = "drainkeeper";
 /// There is no keeper until the store has been reached.
 pub fn render(keeper: Option<&Keeper>, modules: &Registry) -> String {
     let mut metrics = Metrics(Registry::with_prefix(PREFIX));
-    keeper.inspect(|keeper| keeper.read(|fleet, now| metrics.read(fleet, now)));
-    let failed = keeper.is_none_or(Keeper::store_failed);
+    let faults = keeper.map(|keeper| keeper.read(|fleet, now| fleet.faults(now))).unwrap_or_default();
+    if let Some(keeper) = keeper {
+        keeper.read(|fleet, now| metrics.read(fleet, now));
+        metrics.count_sessions_and_pods(keeper);
+        metrics.faults(&faults);
+    }
+    let failed = keeper.is_none_or(Keeper::store_failed) || faults.contains(&FaultKind::StoreFull.into());
     metrics.gauge(
         "store_failed",
         "1 while the store cannot be written and new sessions are in memory only",
@@ -70,11 +78,42 @@ impl Metrics {
         let released = Reason::ALL.map(|reason| (reason.name(), totals.released.get(&reason).copied().unwrap_or(0)));
         self.counters("drains_released", "Drains released, by reason", "reason", released);
 
-        let live = fleet.services().flat_map(|service| service.members.iter().map(|uid| service.table.count(uid)));
-        self.gauge("sessions_live", "Live sessions", live.sum::<usize>() as u64);
-        self.gauge("services", "Services that drainkeeper looks after", fleet.services().count() as u64);
-        let unprotected = fleet.pods().filter(|pod| pod.is_unprotected());
-        self.gauge("pods_unprotected", "Pods of a labelled Service that have no hook", unprotected.count() as u64);
+        let counters = fleet.counters();
+        for (name, help, count) in [
+            (
+                "id_collisions",
+                "Ids that a pod minted while another pod had a session under them",
+                fleet.own_id_collisions(),
+            ),
+            (
+                "first_request_timeouts",
+                "Requests routed before the first request with their id had shown its pod",
+                counters.first_request_timeouts,
+            ),
+            (
+                "request_bodies_unreadable",
+                "Request bodies that were too long or malformed to be searched for an id",
+                counters.unreadable_bodies,
+            ),
+            (
+                "requests_missed",
+                "Requests that a proxy routed with no answer, and reported afterwards",
+                counters.missed_requests,
+            ),
+            (
+                "sessions_moved",
+                "Sessions that went to another pod, because a route or a failure left theirs out",
+                counters.sessions_moved,
+            ),
+            (
+                "sessions_evicted",
+                "Unreturned or dormant sessions that made room in a full table",
+                counters.sessions_evicted,
+            ),
+            ("gaps", "Times when proxies may have routed without this replica", counters.gaps),
+        ] {
+            self.counter(name, help, count);
+        }
         let draining = drains.iter().filter(|drain| drain.phase == Phase::Draining);
         self.gauge("drains_active", "Pods that are draining", draining.clone().count() as u64);
         self.gauge(
@@ -84,6 +123,35 @@ impl Metrics {
         );
         let oldest = draining.map(|drain| now.since(drain.started).as_secs()).max();
         self.gauge("drains_oldest_seconds", "The age of the oldest running drain", oldest.unwrap_or(0));
+    }
+
+    /// Takes the fleet's lock for one service at a time.
+    fn count_sessions_and_pods(&mut self, keeper: &Keeper) {
+        let names: Vec<Name> =
+            keeper.read(|fleet, _| fleet.services().map(|service| service.spec.name.clone()).collect());
+        let (mut live, mut unprotected) = (0, HashSet::new());
+        for name in &names {
+            keeper.read(|fleet, _| {
+                let Some(service) = fleet.service(name) else { return };
+                live += service.members.iter().map(|uid| service.table.count(uid) as u64).sum::<u64>();
+                unprotected.extend(
+                    fleet.members(service).filter(|pod| pod.is_unprotected()).map(|pod| pod.spec().uid.clone()),
+                );
+            });
+        }
+        self.gauge("sessions_live", "Live sessions", live);
+        self.gauge("services", "Services that drainkeeper looks after", names.len() as u64);
+        self.gauge("pods_unprotected", "Pods of a labelled Service that have no hook", unprotected.len() as u64);
+    }
+
+    fn faults(&mut self, faults: &[Fault]) {
+        let family = Family::<Labels, Gauge>::default();
+        for kind in FaultKind::ALL {
+            family
+                .get_or_create(&vec![("kind", kind.name())])
+                .set(faults.iter().any(|fault| fault.kind == kind).into());
+        }
+        self.0.register("fault", "1 while a fault of this kind lasts, or for a minute after a brief one", family);
     }
 
     fn gauge(&mut self, name: &str, help: &str, value: u64) {

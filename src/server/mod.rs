@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod certificates;
+mod collisions;
 mod convert;
 pub mod file;
 mod following;
@@ -36,6 +37,7 @@ use axum::Router;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
+use tonic_health::ServingStatus;
 
 use self::access::Access;
 use self::http::Site;
@@ -43,10 +45,11 @@ use self::tasks::Tasks;
 use crate::cluster::authority::provider;
 use crate::drain::fleet::Policy;
 use crate::envoy::ext_proc::{Processor, Proxies};
-use crate::envoy::{ads, cache, load};
+use crate::envoy::{self, ads, cache, load};
 use crate::store::embedded::Embedded;
 use crate::store::keeper::Keeper;
 use crate::store::valkey;
+use crate::timing::HEALTH_CHECK_INTERVAL;
 
 /// For calls that were on their way when the listeners closed, and for the Lease to be handed back.
 const LAST_CALLS: Duration = Duration::from_millis(500);
@@ -77,15 +80,17 @@ impl Running {
     pub async fn stop(self, hurry: impl Future<Output = ()>) {
         let stages = async {
             if self.keeper.read(|fleet, _| fleet.replicas()) > 1 {
-                sleep(self.lame_duck).await;
-                self.closing.cancel();
-                sleep(LAST_CALLS).await;
+                // The listeners stay open, since a proxy cuts its streams to a replica whose health check fails.
+                self.keeper.stopping().cancel();
+                sleep(self.lame_duck.max(HEALTH_CHECK_INTERVAL * 2)).await;
                 let idle = async {
                     while self.keeper.read(|fleet, _| fleet.open_requests()) > 0 {
                         sleep(Duration::from_millis(50)).await;
                     }
                 };
                 let _ = timeout(FOLLOW_FOR, idle).await;
+                self.closing.cancel();
+                sleep(LAST_CALLS).await;
             } else if !self.lame_duck.is_zero() {
                 self.closing.cancel();
                 sleep(LAST_CALLS).await;
@@ -106,8 +111,8 @@ async fn open_keeper(store: Store, policy: Policy, tasks: &mut Tasks) -> anyhow:
             Ok(Keeper::in_memory(policy))
         }
         Store::Embedded(dir) => {
-            let (store, contents) = Embedded::open(&dir)?;
-            let (keeper, journal) = Keeper::stored(policy, contents);
+            let (store, contents) = Embedded::open_records(&dir)?;
+            let (keeper, journal) = Keeper::with_records(policy, contents);
             tasks.spawn("store", store.run(journal));
             Ok(keeper)
         }
@@ -145,7 +150,13 @@ async fn grpc(keeper: &Keeper, audiences: &[Audience<'_>]) -> anyhow::Result<Sit
                 routes.add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?)
             }
             Audience::Proxies(proxies) => {
-                plain = cache::router(keeper.clone(), *proxies);
+                plain = cache::router(keeper.clone(), *proxies).merge(envoy::health::router(keeper.clone()));
+                // A proxy that was set up by an older release uses gRPC's health check.
+                let (stopping, reporter) = (keeper.stopping().clone(), reporter.clone());
+                tokio::spawn(async move {
+                    stopping.cancelled().await;
+                    reporter.set_service_status("", ServingStatus::NotServing).await;
+                });
                 processor = Some(Processor { keeper: keeper.clone(), proxies: *proxies });
                 match proxies {
                     Proxies::Plain => {

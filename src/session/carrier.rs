@@ -20,6 +20,11 @@ pub enum Carrier {
     MintedUrl,
 }
 
+/// An id from a request's body is read as if it had come in this header. No such header is ever sent.
+pub(crate) const BODY_HEADER: &str = "x-dk-body";
+/// The same for the caller's address.
+pub(crate) const SOURCE_HEADER: &str = "x-dk-source";
+
 /// A browser may send one cookie name several times; more than this are not looked at.
 const MAX_IDS: usize = 8;
 
@@ -41,6 +46,11 @@ impl Carrier {
 
     pub fn is_in_url(&self) -> bool {
         !matches!(self, Self::Header(_) | Self::Cookie(_))
+    }
+
+    /// Whether it stands for the body or the caller's address, and is no header that a proxy could read.
+    pub(crate) fn is_synthetic(&self) -> bool {
+        matches!(self, Self::Header(name) if name == BODY_HEADER || name == SOURCE_HEADER)
     }
 }
 

@@ -33,6 +33,15 @@ impl SessionId {
         self.0.len() == 16 && self.0.iter().all(u8::is_ascii_hexdigit)
     }
 
+    /// Whether it is one of `words`, in any letter case.
+    pub(crate) fn is_any_of(&self, words: &[&str]) -> bool {
+        words.iter().any(|word| self.0.eq_ignore_ascii_case(word.as_bytes()))
+    }
+
+    pub(crate) fn eq_ignore_case(&self, other: &Self) -> bool {
+        self.0.eq_ignore_ascii_case(&other.0)
+    }
+
     pub fn is_too_long(&self) -> bool {
         self.0.len() > MAX_ID_BYTES
     }

@@ -17,6 +17,18 @@ impl Headers {
         self.first(":method").unwrap_or_default()
     }
 
+    /// The request's host, without its port.
+    pub(crate) fn host(&self) -> &str {
+        let authority = self.first(":authority").unwrap_or_default();
+        authority.rsplit_once(':').filter(|(_, port)| !port.contains(']')).map_or(authority, |(host, _)| host)
+    }
+
+    /// Replaces every field called `name`, or removes them.
+    pub(crate) fn set(&mut self, name: &str, value: Option<String>) {
+        self.0.retain(|(key, _)| key != name);
+        self.0.extend(value.map(|value| (name.to_owned(), value)));
+    }
+
     /// The path without its query.
     pub fn path(&self) -> &str {
         self.target().0

@@ -98,6 +98,24 @@ pub(crate) const MORE_PRESETS: &[Preset] = &[
     // Flask's and Django's cookies last for weeks, which says nothing about how long a user is active.
     Preset { name: "flask", session: "cookie:session", minted_in: "none", ended_by: "none", idle_timeout: "30m" },
     Preset { name: "django", session: "cookie:sessionid", minted_in: "none", ended_by: "none", idle_timeout: "30m" },
+    // Rails and Laravel name their cookie after the application, so no fixed name would find it.
+    Preset { name: "rails", session: "sticky-cookie", minted_in: "none", ended_by: "none", idle_timeout: "30m" },
+    Preset { name: "laravel", session: "sticky-cookie", minted_in: "none", ended_by: "none", idle_timeout: "2h" },
+    // Streamlit mints its session id inside the WebSocket, where no proxy sees it. A tab may reconnect to its session
+    // for two minutes (`server.disconnectedSessionTTL`).
+    Preset { name: "streamlit", session: "sticky-cookie", minted_in: "none", ended_by: "none", idle_timeout: "2m" },
+    // Uploads and downloads carry no id of Gradio's, so they need the cookie. A caller that keeps no cookie sends its
+    // `session_hash`, or fetches the result of `/call/NAME` from a path that ends in the event's id. That path is a
+    // `minted-url`, because `/call/*/{id}` would take the name in `/call/v2/NAME` for an id that all callers share.
+    Preset {
+        name: "gradio",
+        session: "sticky-cookie, query:session_hash, path:/**/heartbeat/{id}, minted-url, \
+                  body:/session_hash on POST /**/queue/join, body:/session_hash on POST /**/run/*, \
+                  body:/session_hash on POST /**/call/*, body:/session_hash on POST /**/cancel",
+        minted_in: "json:/event_id on POST /**/call/*, json:/event_id on POST /**/call/v2/*",
+        ended_by: "none",
+        idle_timeout: "30m",
+    },
     // A `DELETE` cancels one query, but not the transaction that shares its session. Trino itself abandons both after
     // five idle minutes. `partialCancel` comes before `executing/{id}`, which would take that word for the id.
     Preset {

@@ -3,14 +3,12 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::carrier::Carrier;
+use super::carrier::{Carrier, SOURCE_HEADER};
 use super::ending::Ending;
+use super::entry::SessionEntry;
 use super::id::SessionId;
 use super::message::Headers;
-use super::preset::{PRESETS, Preset};
-use super::settings::{list, nearest};
 use super::source::Source;
-use super::time::parse_duration;
 
 /// Each preset of a service is a scheme, and its other carriers together are one. They are kept apart so that one's
 /// `DELETE` or new cookie does not end another's session.
@@ -34,6 +32,7 @@ impl Scheme {
         let (mut own, mut schemes) = (Self::default(), Vec::new());
         for entry in entries {
             match entry {
+                Entry::Carrier(carrier) if own.carriers.contains(carrier) => {}
                 Entry::Carrier(carrier) => own.carriers.push(carrier.clone()),
                 Entry::Preset(scheme, _) if schemes.contains(scheme) => {}
                 Entry::Preset(scheme, _) => schemes.push(scheme.clone()),
@@ -43,8 +42,14 @@ impl Scheme {
             schemes.push(own);
         }
         // A browser sends its cookies with everything. Any other id says what this very request is about.
-        schemes.sort_by_key(|scheme| scheme.carriers.iter().any(|carrier| matches!(carrier, Carrier::Cookie(_))));
+        let has_cookie = |scheme: &Self| scheme.carriers.iter().any(|carrier| matches!(carrier, Carrier::Cookie(_)));
+        schemes.sort_by_key(|scheme| (scheme.is_by_address(), has_cookie(scheme)));
         schemes
+    }
+
+    /// Whether this is `source-ip`.
+    pub(crate) fn is_by_address(&self) -> bool {
+        matches!(&self.carriers[..], [Carrier::Header(name)] if name == SOURCE_HEADER)
     }
 
     /// The id that a client would bring if it followed `url`, which is in the response to a request for `base`.
@@ -71,22 +76,7 @@ impl FromStr for Entry {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if let Some(preset) = Preset::named(text) {
-            let scheme = Scheme {
-                carriers: list(preset.session)?,
-                minted_in: list(preset.minted_in)?,
-                ended_by: list(preset.ended_by)?,
-            };
-            return Ok(Self::Preset(scheme, parse_duration(preset.idle_timeout)?));
-        }
-        text.parse().map(Self::Carrier).map_err(|cause| {
-            let names = PRESETS.map(|preset| preset.name);
-            match nearest(&text.to_ascii_lowercase(), &names) {
-                _ if text.contains(':') => cause,
-                Some(name) => format!("names no preset; did you mean {name}?"),
-                None => format!("{cause}, or a preset: {}", names.join(", ")),
-            }
-        })
+        text.parse().map(|parsed: SessionEntry| parsed.entry)
     }
 }
 
@@ -114,6 +104,7 @@ fn resolve(url: &str, base: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::session::settings::list;
 
     fn scheme(carriers: &str) -> Scheme {
         Scheme { carriers: list(carriers).unwrap(), ..Scheme::default() }

@@ -19,6 +19,15 @@ impl Time {
     pub fn since(self, earlier: Time) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
+
+    pub(crate) fn rounded_up_to_second(self) -> Time {
+        Time(self.0.next_multiple_of(1000))
+    }
+
+    /// The earliest time that is later than this one.
+    pub(crate) fn next(self) -> Time {
+        Time(self.0.saturating_add(1))
+    }
 }
 
 impl From<Timestamp> for Time {

@@ -1,4 +1,4 @@
-//! The stored form of services, pods and pins. `docs/operations.md` describes it.
+//! Store format 1: the stored form of services, pods and pins. `docs/store.md` describes it.
 
 use anyhow::{Context, bail};
 
@@ -35,6 +35,15 @@ pub fn encode(change: &Change) -> (Vec<u8>, Option<Vec<u8>>) {
             let uses = uses.iter().flat_map(|(key, at)| key.0.into_iter().chain(at.0.to_be_bytes()));
             (named(USES, &name.to_string()), Some(uses.collect()))
         }
+    }
+}
+
+/// Whether this release knows what the key, with its value or removed, stands for. A newer one may have more kinds.
+pub(super) fn is_of_known_kind(key: &[u8], value: Option<&[u8]>) -> bool {
+    match (key.first(), value) {
+        (Some(&PIN), Some([standing, ..])) => b"LOR".contains(standing) || !standing.is_ascii_uppercase(),
+        (Some(&USES), None) => false,
+        (kind, _) => kind.is_some_and(|kind| (SERVICE..=USES).contains(kind)),
     }
 }
 
@@ -78,7 +87,7 @@ fn decode_pin_key(bytes: &[u8]) -> anyhow::Result<(Name, SessionKey)> {
     Ok((str::from_utf8(name)?.into(), SessionKey(*key)))
 }
 
-fn encode_pin(pin: &Pin) -> Vec<u8> {
+pub(super) fn encode_pin(pin: &Pin) -> Vec<u8> {
     let standing = match pin.standing {
         Standing::Live => b"L",
         Standing::Offered => b"O",
@@ -86,6 +95,10 @@ fn encode_pin(pin: &Pin) -> Vec<u8> {
     };
     [&standing[..], &pin.started.0.to_be_bytes(), &pin.last_used.0.to_be_bytes(), pin.owner.as_str().as_bytes()]
         .concat()
+}
+
+pub(super) fn pin_started(value: &[u8]) -> Option<Time> {
+    decode_pin(value).ok().map(|pin| pin.started)
 }
 
 fn decode_pin(bytes: &[u8]) -> anyhow::Result<Pin> {

@@ -7,28 +7,37 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use redb::{Database, DatabaseError, ReadableDatabase, ReadableTable, TableDefinition};
+use parking_lot::Mutex;
+use redb::{Database, DatabaseError, ReadableDatabase, ReadableTable, TableDefinition, TableError};
 
-use super::Contents;
 use super::codec::{self, FORMAT};
 use super::journal::Journal;
 use super::keeper::now;
+use super::records::{Codec, Stored};
+use super::{Contents, StoredRecords};
 use crate::drain::output::Change;
+use crate::drain::record::Record;
 use crate::session::id::HashKey;
 use crate::session::time::Time;
 
 pub const FILE_NAME: &str = "drainkeeper.redb";
 const META: TableDefinition<&str, &[u8]> = TableDefinition::new("meta");
 const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
+/// What format 1 has no words for, under the keys of `RECORDS`.
+const DETAILS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("details");
 /// Lookups never come here, so the cache only has to serve writes.
 const CACHE_BYTES: usize = 16 << 20;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
-pub struct Embedded(Database);
+pub struct Embedded(Database, Mutex<Codec>);
 
 impl Embedded {
     /// Opens or makes the store in `dir`. One that cannot be read is refused, never replaced.
     pub fn open(dir: &Path) -> anyhow::Result<(Self, Contents)> {
+        Self::open_records(dir).map(|(store, contents)| (store, contents.into()))
+    }
+
+    pub(crate) fn open_records(dir: &Path) -> anyhow::Result<(Self, StoredRecords)> {
         let path = dir.join(FILE_NAME);
         // The file holds the key that ids are hashed with.
         let file = DirBuilder::new().recursive(true).mode(0o700).create(dir).and_then(|()| {
@@ -37,7 +46,7 @@ impl Embedded {
         file.with_context(|| format!("cannot write {}; give --state-dir a writable directory", path.display()))?;
         // redb panics on some kinds of damage.
         let opened = std::panic::catch_unwind(|| match Database::builder().set_cache_size(CACHE_BYTES).create(&path) {
-            Ok(database) => Self(database).read(),
+            Ok(database) => Self(database, Mutex::default()).read(),
             Err(DatabaseError::DatabaseAlreadyOpen) => {
                 bail!("another drainkeeper has it open; stop that one, or give this one its own --state-dir")
             }
@@ -52,10 +61,10 @@ impl Embedded {
     pub async fn run(self, mut journal: Journal) -> anyhow::Result<()> {
         let (store, mut failed) = (Arc::new(self), false);
         loop {
-            let mut batch = journal.next(HEARTBEAT).await;
+            let mut batch = journal.next_records(HEARTBEAT).await;
             if !failed {
-                let (store, changes) = (store.clone(), std::mem::take(&mut batch.changes));
-                if let Err(error) = tokio::task::spawn_blocking(move || store.write(&changes, now())).await? {
+                let (store, records) = (store.clone(), std::mem::take(&mut batch.records));
+                if let Err(error) = tokio::task::spawn_blocking(move || store.write_records(&records, now())).await? {
                     failed = true;
                     journal.set_failed(true);
                     tracing::error!(
@@ -69,13 +78,28 @@ impl Embedded {
 
     /// Returns once `changes` would survive a crash.
     pub fn write(&self, changes: &[Change], alive: Time) -> anyhow::Result<()> {
-        let transaction = self.0.begin_write()?;
+        self.write_records(&changes.iter().cloned().map(Record::from).collect::<Vec<_>>(), alive)
+    }
+
+    fn write_records(&self, records: &[Record], alive: Time) -> anyhow::Result<()> {
+        let (transaction, mut codec) = (self.0.begin_write()?, self.1.lock());
         {
-            let mut records = transaction.open_table(RECORDS)?;
-            for (key, value) in changes.iter().map(codec::encode) {
-                match value {
-                    Some(value) => drop(records.insert(&key[..], &value[..])?),
-                    None => drop(records.remove(&key[..])?),
+            let (mut values, mut details) = (transaction.open_table(RECORDS)?, transaction.open_table(DETAILS)?);
+            for record in records {
+                let Stored { key, value, detail } = codec.encode(record);
+                // The id may have been claimed anew while its removal waited in a backlog.
+                if let Record::Removal(_, removal) = record
+                    && values.get(&key[..])?.is_some_and(|pin| codec::pin_started(pin.value()) > Some(removal.claimed))
+                {
+                    continue;
+                }
+                match &value {
+                    Some(value) => drop(values.insert(&key[..], &value[..])?),
+                    None => drop(values.remove(&key[..])?),
+                }
+                match value.filter(|_| !detail.is_empty()) {
+                    Some(_) => drop(details.insert(&key[..], &detail[..])?),
+                    None => drop(details.remove(&key[..])?),
                 }
             }
             transaction.open_table(META)?.insert("alive", &alive.0.to_be_bytes()[..])?;
@@ -83,12 +107,12 @@ impl Embedded {
         Ok(transaction.commit()?)
     }
 
-    fn read(self) -> anyhow::Result<(Self, Contents)> {
+    fn read(self) -> anyhow::Result<(Self, StoredRecords)> {
         let transaction = self.0.begin_read().map_err(damaged)?;
         if transaction.list_tables().map_err(damaged)?.next().is_none() {
             let contents = Contents::empty();
             self.initialise(&contents.key)?;
-            return Ok((self, contents));
+            return Ok((self, contents.into()));
         }
         let meta = transaction.open_table(META).map_err(damaged)?;
         let field = |name: &str| Some(meta.get(name).ok()??.value().to_vec());
@@ -100,12 +124,20 @@ impl Embedded {
         );
         let key = field("key").and_then(|bytes| bytes.try_into().ok()).ok_or_else(|| damaged("it has no hash key"))?;
         let alive = field("alive").and_then(|bytes| bytes.try_into().ok()).map(|bytes| Time(u64::from_be_bytes(bytes)));
-        let mut changes = Vec::new();
+        let details = match transaction.open_table(DETAILS) {
+            Err(TableError::TableDoesNotExist(_)) => None,
+            details => Some(details.map_err(damaged)?),
+        };
+        let (mut records, mut codec) = (Vec::new(), Codec::default());
         for entry in transaction.open_table(RECORDS).map_err(damaged)?.iter().map_err(damaged)? {
             let (key, value) = entry.map_err(damaged)?;
-            changes.push(codec::decode(key.value(), value.value()).map_err(damaged)?);
+            let detail =
+                details.as_ref().map(|details| details.get(key.value())).transpose().map_err(damaged)?.flatten();
+            let detail = detail.as_ref().map(|detail| detail.value()).unwrap_or_default();
+            records.extend(codec.decode(key.value(), value.value(), detail, false).map_err(damaged)?);
         }
-        Ok((self, Contents { key: HashKey(key), alive, changes }))
+        *self.1.lock() = codec;
+        Ok((self, StoredRecords { key: HashKey(key), alive, records }))
     }
 
     fn initialise(&self, key: &HashKey) -> anyhow::Result<()> {

@@ -4,23 +4,30 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
 
-use super::Contents;
+use super::clock::{Clock, SystemClock, wall_time};
 use super::journal::{self, Journal, Writer};
+use super::{Contents, StoredRecords};
+use crate::drain::faults::{Fault, FaultKind};
 use crate::drain::fleet::{Fleet, Policy};
 use crate::drain::model::Name;
 use crate::drain::output::{Change, Notice};
+use crate::drain::record::Record;
 use crate::session::id::{PodUid, SessionId};
 use crate::session::time::Time;
 use crate::timing::{STALL, WRITE_PATIENCE};
 
 const TICK: Duration = Duration::from_millis(50);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
+/// The system's clock has been stepped if it is further than this from the fleet's.
+const LEAST_CLOCK_STEP: Duration = Duration::from_secs(2);
 
+/// The system's clock. The fleet has its own, which is monotonic.
 pub fn now() -> Time {
-    jiff::Timestamp::now().into()
+    wall_time()
 }
 
 #[derive(Clone)]
@@ -32,6 +39,8 @@ struct Shared {
     /// This process, among the replicas.
     id: String,
     replicated: bool,
+    clock: Arc<dyn Clock>,
+    stopping: CancellationToken,
 }
 
 struct State {
@@ -55,25 +64,60 @@ pub struct Update {
 
 impl Keeper {
     pub fn in_memory(policy: Policy) -> Self {
-        Self::new(policy, Contents::empty(), None)
+        Self::new(policy, Contents::empty().into(), None, Arc::new(SystemClock::start()), rand::random())
     }
 
     /// The journal is for the store that had `contents`.
     pub fn stored(policy: Policy, contents: Contents) -> (Self, Journal) {
-        let (writer, journal) = journal::channel();
-        (Self::new(policy, contents, Some(writer)), journal)
+        Self::with_records(policy, contents.into())
     }
 
-    fn new(policy: Policy, contents: Contents, store: Option<Writer>) -> Self {
-        let (mut fleet, start) = (Fleet::new(policy, contents.key), now());
-        contents.changes.into_iter().for_each(|change| fleet.load(change, start));
+    pub(crate) fn with_records(policy: Policy, contents: StoredRecords) -> (Self, Journal) {
+        let (writer, journal) = journal::channel();
+        (Self::new(policy, contents, Some(writer), Arc::new(SystemClock::start()), rand::random()), journal)
+    }
+
+    /// `seed` is a random number, which names the replica.
+    pub(crate) fn new(
+        policy: Policy,
+        contents: StoredRecords,
+        store: Option<Writer>,
+        clock: Arc<dyn Clock>,
+        seed: u64,
+    ) -> Self {
+        let (mut fleet, start) = (Fleet::new(policy, contents.key), clock.now());
+        fleet.set_nonce(seed);
+        contents.records.into_iter().for_each(|record| fleet.load_record(record, start));
         if let Some(since) = contents.alive {
             fleet.note_gap(since, start);
         }
-        let state =
-            State { fleet, last_active: now(), down_since: contents.alive, has_left: false, followers: Vec::new() };
-        let id = format!("{:016x}", rand::random::<u64>());
-        Self(Arc::new(Shared { state: Mutex::new(state), store, id, replicated: policy.shared }))
+        let state = State {
+            fleet,
+            last_active: clock.now(),
+            down_since: contents.alive,
+            has_left: false,
+            followers: Vec::new(),
+        };
+        let (id, stopping) = (format!("{seed:016x}"), CancellationToken::new());
+        Self(Arc::new(Shared { state: Mutex::new(state), store, id, replicated: policy.shared, clock, stopping }))
+    }
+
+    /// The fleet's time.
+    pub(crate) fn now(&self) -> Time {
+        self.0.clock.now()
+    }
+
+    /// Cancelled once this replica wants proxies to use another.
+    pub(crate) fn stopping(&self) -> &CancellationToken {
+        &self.0.stopping
+    }
+
+    pub(crate) fn is_replicated(&self) -> bool {
+        self.0.replicated
+    }
+
+    pub(crate) fn has_left(&self) -> bool {
+        self.0.stopping.is_cancelled() && self.0.state.lock().has_left
     }
 
     pub fn id(&self) -> &str {
@@ -95,16 +139,21 @@ impl Keeper {
     }
 
     pub fn read<T>(&self, look: impl FnOnce(&Fleet, Time) -> T) -> T {
-        look(&self.0.state.lock().fleet, now())
+        look(&self.0.state.lock().fleet, self.now())
     }
 
     pub fn update<T>(&self, change: impl FnOnce(&mut Fleet, Time) -> T) -> T {
-        self.step(change).0
+        self.step(change, drop).0
+    }
+
+    /// As `update`, for one batch of a long job. Whoever is waiting for the lock gets it before the next batch.
+    pub(crate) fn update_fairly<T>(&self, change: impl FnOnce(&mut Fleet, Time) -> T) -> T {
+        self.step(change, MutexGuard::unlock_fair).0
     }
 
     /// As `update`, and returns once the store has what changed.
     pub async fn update_durably<T>(&self, change: impl FnOnce(&mut Fleet, Time) -> T) -> T {
-        let (result, written) = self.step(change);
+        let (result, written) = self.step(change, drop);
         if let Some(written) = written.filter(|_| !self.store_failed()) {
             let _ = tokio::time::timeout(WRITE_PATIENCE, written).await;
         }
@@ -113,9 +162,15 @@ impl Keeper {
 
     /// Returns once the fleet has all that the other replicas have stored so far.
     pub async fn catch_up(&self) {
+        self.try_to_catch_up().await;
+    }
+
+    /// As `catch_up`. Returns false if the store did not answer in time.
+    pub(crate) async fn try_to_catch_up(&self) -> bool {
         if let Some(store) = self.0.store.as_ref().filter(|_| self.can_catch_up()) {
-            let _ = tokio::time::timeout(WRITE_PATIENCE, store.write(Vec::new())).await;
+            return tokio::time::timeout(WRITE_PATIENCE, store.write(Vec::new())).await.is_ok() && !self.store_failed();
         }
+        !self.0.replicated
     }
 
     pub fn follow(&self) -> mpsc::UnboundedReceiver<Arc<Update>> {
@@ -128,7 +183,7 @@ impl Keeper {
     pub fn beat(&self) {
         let state = self.0.state.lock();
         if let Some(store) = self.0.store.as_ref().filter(|_| !state.has_left) {
-            store.write(vec![Change::Replica(self.0.id.clone(), Some(state.fleet.presence(now())))]);
+            store.write_records(vec![state.fleet.heartbeat(&self.0.id, self.now())]);
         }
     }
 
@@ -138,50 +193,89 @@ impl Keeper {
         if let Some(since) = down_since {
             self.update(|fleet, now| fleet.note_gap(since, now));
         }
+        let mut known = Vec::new();
         loop {
-            self.update(|fleet, now| fleet.advance(now));
+            while self.tick() {
+                tokio::task::yield_now().await;
+            }
+            let faults = self.read(|fleet, now| fleet.faults(now));
+            log_changes(&known, &faults);
+            known = faults;
             tokio::time::sleep(TICK).await;
         }
     }
 
+    /// Lets time act on the drains and on one batch of sessions. Returns whether more are due.
+    pub(crate) fn tick(&self) -> bool {
+        let (now, wall) = (self.now(), self.0.clock.wall());
+        let is_stepped = now.since(wall).max(wall.since(now)) >= LEAST_CLOCK_STEP;
+        self.update_fairly(|fleet, at| {
+            fleet.set_fault(FaultKind::ClockStepped, is_stepped);
+            fleet.set_lead_over_wall_clock(if is_stepped { now.since(wall) } else { Duration::ZERO });
+            fleet.advance_one_batch(at)
+        })
+    }
+
     /// Hands what only this process knows to the store.
     pub async fn leave(&self) {
-        self.0.state.lock().has_left = true;
-        if self.0.replicated {
-            self.update(|fleet, now| fleet.leave(self.id(), now));
-        }
+        self.queue_farewell();
         if let Some(store) = &self.0.store {
             let _ = tokio::time::timeout(FLUSH_PATIENCE, store.write(Vec::new())).await;
         }
     }
 
-    fn step<T>(&self, change: impl FnOnce(&mut Fleet, Time) -> T) -> (T, Option<oneshot::Receiver<()>>) {
+    pub(crate) fn queue_farewell(&self) {
+        self.0.stopping.cancel();
+        self.0.state.lock().has_left = true;
+        self.update(|fleet, now| fleet.leave(self.id(), now));
+    }
+
+    fn step<'a, T>(
+        &'a self,
+        change: impl FnOnce(&mut Fleet, Time) -> T,
+        unlock: impl FnOnce(MutexGuard<'a, State>),
+    ) -> (T, Option<oneshot::Receiver<()>>) {
         let mut state = self.0.state.lock();
-        let (since, at) = (state.last_active, now());
+        let (since, at) = (state.last_active, self.now());
         if at.since(since) > STALL {
             state.fleet.note_gap(since, at);
+            state.fleet.note_fault(FaultKind::Stalled, at);
             // Whatever the others said meanwhile is still to be read.
             state.fleet.cut_off(at);
         }
         let result = change(&mut state.fleet, at);
         state.last_active = at;
-        let output = state.fleet.take_output();
-        let settings_changed = output.changes.iter().any(|change| matches!(change, Change::Service(..)));
+        let output = state.fleet.take_outbox();
+        let settings_changed =
+            output.records.iter().any(|record| matches!(record, Record::Change(Change::Service(..))));
         // Still under the lock, so that the store and the followers see changes in their order.
-        let store = self.0.store.as_ref().filter(|_| !output.changes.is_empty());
-        let written = store.map(|store| store.write(output.changes));
-        for notice in &output.notices {
-            tracing::info!(pod = %notice.drain.pod, "{notice}");
-        }
-        if !output.services.is_empty() || !output.pods.is_empty() {
-            let update = Arc::new(Update {
-                services: output.services,
-                pods: output.pods,
-                notices: output.notices,
-                settings_changed,
-            });
+        let store = self.0.store.as_ref().filter(|_| !output.records.is_empty());
+        let written = store.map(|store| store.write_records(output.records));
+        let update = (!output.services.is_empty() || !output.pods.is_empty()).then(|| {
+            let update =
+                Update { services: output.services, pods: output.pods, notices: output.notices, settings_changed };
+            Arc::new(update)
+        });
+        if let Some(update) = &update {
             state.followers.retain(|follower| follower.send(update.clone()).is_ok());
         }
+        unlock(state);
+        for notice in update.iter().flat_map(|update| &update.notices) {
+            tracing::info!(pod = %notice.drain.pod, "{notice}");
+        }
         (result, written)
+    }
+}
+
+fn log_changes(before: &[Fault], after: &[Fault]) {
+    for fault in after.iter().filter(|fault| !before.contains(fault)) {
+        tracing::warn!(fault = fault.kind.name(), "{fault}");
+    }
+    for fault in before.iter().filter(|fault| !after.contains(fault)) {
+        tracing::info!(
+            fault = fault.kind.name(),
+            service = fault.service.as_ref().map(Name::to_string),
+            "the fault is over"
+        );
     }
 }

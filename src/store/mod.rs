@@ -1,12 +1,17 @@
 //! The fleet in memory, and the store behind it.
 
+pub(crate) mod clock;
 pub mod codec;
 pub mod embedded;
 pub mod journal;
 pub mod keeper;
+pub(crate) mod link;
+pub(crate) mod records;
+pub(crate) mod shared;
 pub mod valkey;
 
 use crate::drain::output::Change;
+use crate::drain::record::Record;
 use crate::session::id::HashKey;
 use crate::session::time::Time;
 
@@ -22,5 +27,24 @@ pub struct Contents {
 impl Contents {
     pub fn empty() -> Self {
         Self { key: HashKey(rand::random()), alive: None, changes: Vec::new() }
+    }
+}
+
+/// As [`Contents`], with whole records.
+pub(crate) struct StoredRecords {
+    pub key: HashKey,
+    pub alive: Option<Time>,
+    pub records: Vec<Record>,
+}
+
+impl From<Contents> for StoredRecords {
+    fn from(Contents { key, alive, changes }: Contents) -> Self {
+        Self { key, alive, records: changes.into_iter().map(Record::from).collect() }
+    }
+}
+
+impl From<StoredRecords> for Contents {
+    fn from(StoredRecords { key, alive, records }: StoredRecords) -> Self {
+        Self { key, alive, changes: records.into_iter().map(Change::from).collect() }
     }
 }

@@ -11,6 +11,7 @@ use super::{Findings, some_of};
 use crate::cluster::istio::Host;
 use crate::cluster::selects;
 use crate::drain::model::Name;
+use crate::drain::state::plural;
 use crate::server::proto::Service;
 use crate::session::settings::Settings;
 use crate::session::time::{parse_duration, show_duration};
@@ -43,6 +44,7 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
     let patient = Patient { survey, service, object: format!("Service {name}"), name, settings };
     patient.hooks(findings);
     patient.key(findings);
+    patient.collisions(findings);
     patient.weights(findings);
     patient.rollouts(findings);
     patient.nodes(findings);
@@ -96,6 +98,13 @@ impl Patient<'_> {
         let fix =
             format!("name the cookie, header, query or path that has the id: {}", self.annotate("session=cookie:NAME"));
         match self.service.settings.get("session") {
+            None if self.hashes_on_source_ip() => findings.add(
+                Warning,
+                "session-key",
+                &self.object,
+                "Its DestinationRule hashes on the caller's address, which is no session key unless you ask for that",
+                &self.annotate("session=source-ip"),
+            ),
             None => findings.add(
                 Warning,
                 "session-key",
@@ -121,13 +130,33 @@ impl Patient<'_> {
         }
     }
 
+    fn hashes_on_source_ip(&self) -> bool {
+        self.survey.in_namespace("destinationrules", &self.name.namespace).any(|rule| {
+            Host::parse(text(&rule["spec"]["host"]), &self.name.namespace) == Host::Service(self.name.clone())
+                && rule["spec"]["trafficPolicy"]["loadBalancer"]["consistentHash"]["useSourceIp"] == true
+        })
+    }
+
+    fn collisions(&self, findings: &mut Findings) {
+        let count = self.service.id_collisions;
+        if count > 0 && self.settings.sticky_cookie().is_none() {
+            let problem = format!(
+                "Two of its pods minted the same session id {}, so a client was routed to the wrong pod",
+                plural(count, "time")
+            );
+            let key = self.service.settings.get("session").map_or("", String::as_str).split_whitespace();
+            let value = ["sticky-cookie,"].into_iter().chain(key).collect::<Vec<_>>().join(" ").replace('\'', r"'\''");
+            findings.add(Error, "id-collision", &self.object, &problem, &self.annotate(&format!("session='{value}'")));
+        }
+    }
+
     fn weights(&self, findings: &mut Findings) {
         let ours = Host::Service(self.name.clone());
-        for (kind, plural, rules, targets) in [
+        for (kind, resource, rules, targets) in [
             ("VirtualService", "virtualservices", "http", "route"),
             ("HTTPRoute", "httproutes", "rules", "backendRefs"),
         ] {
-            for route in self.survey.all(plural).filter(|_| !self.settings.carriers.is_empty()) {
+            for route in self.survey.all(resource).filter(|_| !self.settings.carriers.is_empty()) {
                 let name = name_of(route);
                 for rule in items(&route["spec"][rules]) {
                     let targets: BTreeSet<(Host, &str)> =

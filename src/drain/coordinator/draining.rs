@@ -1,16 +1,15 @@
 //! The steps that start, advance and end a drain.
 
-use std::time::Duration;
-
-use super::Coordinator;
+use super::{BUDGET, Coordinator};
 use crate::drain::drains;
 use crate::drain::drains::lifecycle::{self, Transition};
 use crate::drain::holding::Refusal;
-use crate::drain::model::Report;
+use crate::drain::model::{Name, Report};
 use crate::drain::output::{Notice, NoticeKind};
 use crate::drain::state::{Cause, Drain, Phase, Reason, Release};
 use crate::drain::topology::Pod;
 use crate::session::id::PodUid;
+use crate::session::table::Fate;
 use crate::session::time::Time;
 
 impl Coordinator {
@@ -26,6 +25,9 @@ impl Coordinator {
     }
 
     pub fn release_now(&mut self, uid: &PodUid, now: Time) -> Result<(), Refusal> {
+        if self.finish_departure(uid, Reason::Operator, now) {
+            return Ok(());
+        }
         self.topology.pod(uid).and_then(Pod::drain).ok_or(Refusal::NotDraining)?;
         self.release(uid, Reason::Operator, now);
         Ok(())
@@ -58,19 +60,21 @@ impl Coordinator {
     }
 
     pub(super) fn advance_pod(&mut self, uid: &PodUid, now: Time) {
-        self.expire_sessions(uid, now);
         let Some(pod) = self.topology.pod(uid) else { return };
-        let Some(mut drain) = pod.drain().cloned() else { return self.advance_left(uid, now) };
+        let Some(mut drain) = pod.drain().cloned() else { return self.advance_departure(uid, now) };
         if drain.release.is_some() {
             return self.carry_out(uid, lifecycle::after_release(&pod.record, pod.changed(), now), now);
         }
         let (evidence, stored) = (self.evidence(pod, &drain, now), (drain.deadline, drain.has_streams));
         drain.deadline = evidence.deadline(&drain, self.policy.max_drain_ceiling);
-        drain.has_streams = evidence.followed > 0 && !drains::hook_sees_streams(&pod.record);
-        let facts = evidence.facts(&drain, now);
+        drain.has_streams = evidence.followed + evidence.load > 0 && !drains::hook_sees_streams(&pod.record);
+        let (facts, shows_no_stream) = (evidence.facts(&drain, now), evidence.shows_no_stream(now));
         let (reason, explain) = (drain.advance(&facts, now), drain.take_explanation(&facts, now));
         let changed = stored != (drain.deadline, drain.has_streams);
         self.edit_drain(uid, |old| *old = drain);
+        if shows_no_stream {
+            self.close_unfollowed_streams(uid, &self.topology.service_names_of(uid), now);
+        }
         match reason {
             Some(reason) => self.release(uid, reason, now),
             None if explain => self.announce(uid, NoticeKind::Held, now),
@@ -79,31 +83,21 @@ impl Coordinator {
         }
     }
 
-    /// A pod that left one service but still serves another has no drain. It stays until its sessions there end.
-    fn advance_left(&mut self, uid: &PodUid, now: Time) {
-        for (name, since) in self.topology.pod(uid).map(|pod| pod.record.left.clone()).unwrap_or_default() {
-            let done = self.topology.service(&name).is_none_or(|service| {
-                let longest = service.spec.settings.longest_drain(Duration::ZERO, self.policy.max_drain_ceiling);
-                now >= since + longest || (service.table.count(uid) == 0 && now >= since + self.policy.settle)
-            });
-            if done {
-                self.drop_membership(uid, &name);
-            }
-        }
+    pub(super) fn close_unfollowed_streams(&mut self, uid: &PodUid, services: &[Name], now: Time) {
+        let mut budget = BUDGET;
+        self.in_scopes(services, |scope| scope.close_unfollowed_streams(uid, now, &mut budget));
     }
 
     /// Of a pod that is leaving, or about to.
-    fn expire_sessions(&mut self, uid: &PodUid, now: Time) {
-        // A replica that is cut off does not know that the others have not used them.
-        let erase = !self.is_cut_off();
+    pub(super) fn expire_sessions(&mut self, uid: &PodUid, now: Time, budget: &mut usize) {
         self.in_scopes(&self.topology.service_names_of(uid), |scope| {
-            scope.expire(uid, erase, now);
-            scope.track_exact_expiry(uid);
+            scope.expire(uid, now, budget);
+            scope.track_exact_expiry(uid, budget);
         });
     }
 
     fn begin(&mut self, uid: &PodUid, cause: Cause, now: Time) {
-        self.expire_sessions(uid, now);
+        self.expire_sessions(uid, now, &mut { BUDGET });
         let sessions = self.topology.pod(uid).map_or(0, |pod| self.sessions_on(pod));
         let Some(record) = self.topology.lend_record(uid) else { return };
         self.drains.begin(record, cause, sessions, now);
@@ -127,7 +121,8 @@ impl Coordinator {
     pub(super) fn release(&mut self, uid: &PodUid, reason: Reason, now: Time) {
         let Some(pod) = self.topology.pod(uid) else { return };
         // The application said that its work was done, so what the table still lists is not a loss.
-        let sessions_lost = if reason == Reason::AppHookReturned { 0 } else { self.sessions_on(pod) };
+        let listed = if reason == Reason::AppHookReturned { 0 } else { self.sessions_on(pod) };
+        let sessions_lost = listed + self.drains.take_sessions_lost(uid);
         self.release_with(uid, Release { at: now, reason, sessions_lost }, now);
     }
 
@@ -135,11 +130,18 @@ impl Coordinator {
         if self.topology.pod(uid).and_then(Pod::phase) != Some(Phase::Draining) {
             return;
         }
-        self.in_scopes(&self.topology.service_names_of(uid), |scope| scope.forget_sessions(uid));
+        let services = self.topology.service_names_of(uid);
+        self.in_scopes(&services, |scope| scope.set_aside(uid, Fate::Removed));
         self.topology.lend_record(uid).into_iter().for_each(|pod| drains::release(pod, release));
+        self.count_release(release);
+        // The other replicas hear of the release first, or they would take the removals for a mistake.
+        self.announce(uid, NoticeKind::Released, now);
+        self.work_off_backlog(&services, now);
+    }
+
+    pub(super) fn count_release(&mut self, release: Release) {
         self.totals.sessions_lost += release.sessions_lost;
         *self.totals.released.entry(release.reason).or_default() += 1;
-        self.announce(uid, NoticeKind::Released, now);
     }
 
     pub(super) fn edit_drain(&mut self, uid: &PodUid, change: impl FnOnce(&mut Drain)) {
@@ -153,8 +155,9 @@ impl Coordinator {
         self.save_pod(uid);
     }
 
-    fn notify(&mut self, uid: &PodUid, kind: NoticeKind, now: Time) {
+    pub(super) fn notify(&mut self, uid: &PodUid, kind: NoticeKind, now: Time) {
         let notice = self.drain_status(uid, now).map(|drain| Notice { kind, drain });
         self.output.notices.extend(notice);
+        self.output.pods.insert(uid.clone());
     }
 }

@@ -1,7 +1,9 @@
 //! Calls the core's parts in the right order, and collects what they put out. The rules are in the parts.
 
+mod departures;
 mod draining;
 mod evidence;
+mod gaps;
 mod replication;
 mod requests;
 mod sources;
@@ -9,32 +11,58 @@ mod sources;
 use std::time::Duration;
 
 use super::drains::Drains;
+use super::drains::loads::Loads;
+use super::faults::Faults;
 use super::model::Name;
-use super::output::{Change, Output, Totals};
+use super::output::{Change, Totals};
 use super::peers::Peers;
 use super::policy::Policy;
-use super::scope::{Scopes, SessionScope};
+use super::record::Outbox;
+use super::scope::{Scopes, SessionScope, Surroundings};
 use super::topology::{Service, Topology};
 use crate::session::id::{HashKey, PodUid};
 use crate::session::time::Time;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
+/// How many sessions one call may deal with, since requests wait for the lock meanwhile.
+const BUDGET: usize = 1000;
 
 pub(super) struct Coordinator {
     policy: Policy,
     topology: Topology,
     scopes: Scopes,
     drains: Drains,
+    loads: Loads,
     peers: Peers,
+    faults: Faults,
     totals: Totals,
-    output: Output,
+    output: Outbox,
     next_sweep: Time,
+    /// The services whose upkeep is still to be done in this round.
+    upkeep_queue: Vec<Name>,
+    round_has_leftovers: bool,
+    lead_over_wall_clock: Duration,
 }
 
 impl Coordinator {
     pub fn new(policy: Policy, key: HashKey) -> Self {
-        let (topology, drains, peers, totals, output, next_sweep) = Default::default();
-        Self { policy, topology, scopes: Scopes::new(key), drains, peers, totals, output, next_sweep }
+        let (topology, drains, loads, peers, faults, totals, output, next_sweep, upkeep_queue) = Default::default();
+        let scopes = Scopes::new(key);
+        Self {
+            policy,
+            topology,
+            scopes,
+            drains,
+            loads,
+            peers,
+            faults,
+            totals,
+            output,
+            next_sweep,
+            upkeep_queue,
+            round_has_leftovers: false,
+            lead_over_wall_clock: Duration::ZERO,
+        }
     }
 
     pub fn policy(&self) -> Policy {
@@ -58,31 +86,70 @@ impl Coordinator {
         &self.totals
     }
 
-    pub fn take_output(&mut self) -> Output {
+    pub fn set_lead_over_wall_clock(&mut self, lead: Duration) {
+        self.lead_over_wall_clock = lead;
+    }
+
+    pub fn scopes_mut(&mut self) -> &mut Scopes {
+        &mut self.scopes
+    }
+
+    pub fn take_output(&mut self) -> Outbox {
         std::mem::take(&mut self.output)
     }
 
-    pub fn advance(&mut self, now: Time) {
+    /// Lets time act on the drains, and on a batch of sessions. Returns whether more sessions are due.
+    pub fn advance(&mut self, now: Time) -> bool {
+        self.loads.forget_silent(now).iter().for_each(|uid| self.lose_streams(uid, now));
+        let mut budget = BUDGET;
         for uid in self.drains.leaving().cloned().collect::<Vec<_>>() {
+            self.expire_sessions(&uid, now, &mut budget);
             self.advance_pod(&uid, now);
         }
-        self.each_scope(|scope| scope.share_uses(now, false));
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP_EVERY;
             self.sweep(now);
         }
+        let has_more = budget == 0;
+        self.upkeep(now) || has_more
+    }
+
+    fn upkeep(&mut self, now: Time) -> bool {
+        let mut budget = BUDGET - self.absorb_early_records(now);
+        self.scopes.empty_discarded(&mut self.output.records, &mut budget);
+        if self.upkeep_queue.is_empty() {
+            self.upkeep_queue = self.topology.service_names();
+        }
+        // A service that uses up the budget waits for the next round, so that it delays no other.
+        while budget > 0
+            && let Some(name) = self.upkeep_queue.pop()
+        {
+            self.scope(&name).into_iter().for_each(|mut scope| scope.upkeep(now, &mut budget));
+            self.round_has_leftovers |= budget == 0;
+        }
+        budget == 0 || (self.upkeep_queue.is_empty() && std::mem::take(&mut self.round_has_leftovers))
     }
 
     fn sweep(&mut self, now: Time) {
-        let erase = !self.is_cut_off();
-        self.each_scope(|scope| scope.expire_all(erase, now));
         self.scopes.measure_usage(&self.topology);
-        self.peers.forget_old_changes(now);
+        self.topology.forget_old_peers_pods(now);
+        self.discard_abandoned_records(now);
         self.topology.finished_services().iter().for_each(|name| self.delete_service(name));
     }
 
     pub fn scope(&mut self, name: &Name) -> Option<SessionScope<'_>> {
-        self.scopes.open(name, &mut self.topology, &self.policy, &mut self.output.changes, &mut self.totals)
+        let (records, totals) = (&mut self.output.records, &mut self.totals);
+        self.scopes.open(
+            name,
+            &mut self.topology,
+            Surroundings { policy: &self.policy, peers: &self.peers, records, totals },
+        )
+    }
+
+    /// Deals with a first batch of the sessions that were just set aside. [`Self::advance`] does the rest.
+    fn work_off_backlog(&mut self, names: &[Name], now: Time) {
+        let mut budget = BUDGET;
+        self.in_scopes(names, |scope| scope.work_off_backlog(now, &mut budget));
     }
 
     fn each_scope(&mut self, step: impl FnMut(&mut SessionScope<'_>)) {
@@ -102,11 +169,13 @@ impl Coordinator {
         self.drains.track(uid, record.as_deref());
         self.output.services.extend(record.iter().flat_map(|record| record.spec.services.keys().cloned()));
         self.output.pods.insert(uid.clone());
-        self.output.changes.push(Change::Pod(uid.clone(), record));
+        self.output.records.push(Change::Pod(uid.clone(), record).into());
     }
 
     fn save_service(&mut self, name: &Name) {
-        self.output.changes.push(Change::Service(name.clone(), self.topology.service(name).map(Service::record)));
+        self.output
+            .records
+            .push(Change::Service(name.clone(), self.topology.service(name).map(Service::record)).into());
         self.output.services.insert(name.clone());
     }
 }

@@ -1,64 +1,134 @@
 //! The steps that load a store, take in what other replicas did, and tell them what this one has.
 
-use super::Coordinator;
-use crate::drain::drains::{self, lifecycle};
+use super::{BUDGET, Coordinator};
+use crate::drain::drains::lifecycle;
+use crate::drain::faults::FaultKind;
 use crate::drain::model::Name;
 use crate::drain::output::Change;
+use crate::drain::record::{HeartbeatDetail, Record, Removal, RemovalCause};
 use crate::drain::replica::{PeerPodLoad, Presence};
 use crate::drain::state::Phase;
 use crate::drain::topology::Pod;
-use crate::session::id::{HashKey, PodUid, SessionKey};
-use crate::session::table::Pin;
+use crate::session::id::{HashKey, PodUid};
+use crate::session::table::IdRecord;
 use crate::session::time::Time;
+use crate::timing::HEARTBEAT_TTL;
 
 impl Coordinator {
     pub fn replicas(&self) -> usize {
         1 + self.peers.count()
     }
 
+    pub fn peer_ids(&self) -> Vec<String> {
+        self.peers.ids()
+    }
+
     pub fn is_cut_off(&self) -> bool {
         self.policy.shared && !self.peers.is_linked()
     }
 
-    pub fn load(&mut self, change: Change, now: Time) {
-        match change {
-            Change::Service(name, Some(record)) => {
+    /// Whether the table may lack sessions that the other replicas have made.
+    pub fn is_behind(&self, now: Time) -> bool {
+        self.is_cut_off() || (self.policy.shared && now >= self.peers.synced_at() + HEARTBEAT_TTL)
+    }
+
+    pub fn id_collisions(&self, service: &Name) -> u64 {
+        self.scopes.id_collisions_in(service) + self.peers.id_collisions(service)
+    }
+
+    pub fn load(&mut self, record: Record, now: Time) {
+        if let Some(name) = record.table().cloned() {
+            return match self.scope(&name) {
+                Some(mut scope) => scope.load(record),
+                None => {
+                    self.next_sweep = now;
+                    self.peers.keep_early(name, record, now);
+                }
+            };
+        }
+        match record {
+            Record::Change(Change::Service(name, Some(record))) => {
                 self.topology.load_service(record.spec, record.retired);
                 self.scopes.add(&name);
                 // A store does not keep uses.
                 self.in_scopes(&[name], |scope| scope.touch_all(now));
             }
-            Change::Pod(uid, Some(record)) => {
+            Record::Change(Change::Pod(uid, Some(record))) => {
                 self.drains.track(&uid, Some(&record));
                 self.topology.load_pod(*record, now - self.policy.settle);
             }
-            Change::Pin { service: name, key, pin, .. } => match self.scope(&name) {
-                Some(mut scope) => scope.load_pin(key, pin),
-                None => self.output.changes.push(Change::Unpin(name, key, pin.owner)),
-            },
-            Change::Replica(id, Some(presence)) => self.peers.load_heartbeat(id, presence, now),
+            Record::Change(Change::Replica(id, Some(presence))) | Record::Heartbeat(id, presence, _) => {
+                self.peers.load_heartbeat(id, presence, now);
+            }
             _ => {}
         }
     }
 
-    pub fn absorb(&mut self, change: Change, now: Time) {
-        match change {
-            Change::Pin { service: ref name, .. } | Change::Unpin(ref name, ..)
-                if self.topology.service(name).is_none() =>
-            {
-                self.peers.keep_pin(name.clone(), change, now);
-            }
-            Change::Pin { service, key, pin, .. } => {
-                _ = self.scope(&service).map(|mut scope| scope.absorb_pin(key, pin, now))
-            }
-            Change::Unpin(name, key, owner) => _ = self.scope(&name).map(|mut scope| scope.absorb_unpin(key, &owner)),
-            Change::Uses(name, uses) => _ = self.scope(&name).map(|mut scope| scope.absorb_uses(uses)),
-            Change::Pod(uid, Some(record)) => {
-                self.peers.keep_pod(*record, now);
+    pub fn absorb(&mut self, record: Record, now: Time) {
+        if let Some(name) = record.table().cloned() {
+            // Records of one id must not overtake each other.
+            let is_next = !self.peers.has_early(&name);
+            return match self.scope(&name).filter(|_| is_next) {
+                Some(mut scope) => scope.absorb(record, now),
+                None => self.peers.keep_early(name, record, now),
+            };
+        }
+        match record {
+            Record::Change(Change::Uses(name, uses)) => _ = self.scope(&name).map(|mut scope| scope.absorb_uses(uses)),
+            Record::Change(Change::Pod(uid, record)) => {
+                self.topology.note_peers_pod(&uid, record.as_deref(), now);
+                record.into_iter().for_each(|record| self.peers.keep_pod(*record, now));
                 self.merge_peer_record(&uid, now);
             }
-            Change::Replica(id, presence) => self.peers.note_heartbeat(id, presence, now),
-            Change::Service(..) | Change::Pod(_, None) => {}
+            Record::Change(Change::Replica(id, None)) => self.peers.note_farewell(&id),
+            Record::Change(Change::Replica(id, Some(presence))) => {
+                _ = self.peers.note_heartbeat(id, presence, None, now)
+            }
+            Record::Heartbeat(id, presence, detail) => {
+                // Sessions may have been used unseen in that replica's gap.
+                if let Some(gap) = self.peers.note_heartbeat(id, presence, Some(detail), now) {
+                    self.touch_all(gap);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// As `absorb`, for what a store holds that may have been restored from a snapshot.
+    pub fn absorb_stored(&mut self, record: Record, now: Time) {
+        let name = record.table().cloned();
+        if let Some(mut scope) = name.and_then(|name| self.scope(&name)) {
+            return scope.absorb_stored(record, now);
+        }
+        match record {
+            // The record may be of a pod that is long gone.
+            Record::Change(Change::Pod(uid, _)) if self.topology.pod(&uid).is_none() => {}
+            record if record.replica().is_some() => self.load(record, now),
+            record => self.absorb(record, now),
+        }
+    }
+
+    /// Takes in a batch of the records that came before their service did. Returns how many.
+    pub(super) fn absorb_early_records(&mut self, now: Time) -> usize {
+        let records = self.peers.take_early(|name| self.topology.service(name).is_some(), BUDGET);
+        let count = records.len();
+        if let Some(mut scope) = records.first().and_then(Record::table).cloned().and_then(|name| self.scope(&name)) {
+            scope.touch_all(now);
+            records.into_iter().for_each(|record| scope.absorb(record, now));
+        }
+        count
+    }
+
+    /// Forgets records whose service never came. They leave the store too, unless another replica may know the service.
+    pub(super) fn discard_abandoned_records(&mut self, now: Time) {
+        let is_alone = self.peers.count() == 0 && !self.is_cut_off();
+        for record in self.peers.take_abandoned(now, BUDGET).into_iter().filter(|_| is_alone) {
+            let (name, record) = match record {
+                Record::Id(name, record) => (name, record),
+                Record::Change(Change::Pin { service, key, pin, .. }) => (service, IdRecord::of_pin(key, pin)),
+                _ => continue,
+            };
+            self.output.records.push(Record::Removal(name, Removal::of(&record, RemovalCause::PodGone)));
         }
     }
 
@@ -79,10 +149,17 @@ impl Coordinator {
         self.carry_out(uid, release, now);
     }
 
-    pub fn presence(&self, now: Time) -> Presence {
-        let load = |pod: &Pod| {
-            let (uid, drain) = (&pod.spec().uid, pod.drain().filter(|drain| drain.phase() != Phase::Exited)?);
-            let evidence = self.evidence(pod, drain, now);
+    pub fn heartbeat(&self, now: Time) -> (Presence, HeartbeatDetail) {
+        let mut presence = Presence { at: now, ..Presence::default() };
+        let mut detail = HeartbeatDetail {
+            first_requests: self.scopes.contested_first_requests(&self.topology, self.policy.settle),
+            id_collisions: self.scopes.id_collisions(),
+            last_gap: self.scopes.last_gap(),
+            ..HeartbeatDetail::default()
+        };
+        for pod in self.leaving() {
+            let Some(drain) = self.drain_of(pod).filter(|_| pod.phase() != Some(Phase::Exited)) else { continue };
+            let (uid, evidence) = (&pod.spec().uid, self.evidence(pod, drain, now));
             let load = PeerPodLoad {
                 in_flight: evidence.followed,
                 load: evidence.load,
@@ -90,45 +167,46 @@ impl Coordinator {
                 settled: now >= evidence.settled_at,
                 proxies: self.drains.proxies(uid).collect(),
             };
-            Some((uid.clone(), load))
-        };
-        Presence { at: now, views: self.leaving().filter_map(load).collect() }
+            let loads = if pod.drain().is_some() { &mut presence.views } else { &mut detail.departures };
+            loads.insert(uid.clone(), load);
+            detail.sessions.insert(uid.clone(), evidence.sessions());
+        }
+        (presence, detail)
     }
 
     pub fn synced(&mut self, now: Time) {
+        // The others kept no use for us while we were away.
+        if self.is_cut_off() {
+            self.touch_all(now);
+        }
         for (id, presence) in self.peers.note_synced(now) {
+            self.note_fault(FaultKind::ReplicaSilent, now);
             self.note_gap(presence.at, now);
             let busy = presence.views.iter().filter(|(_, load)| load.in_flight + load.load + load.unanswered > 0);
             busy.for_each(|(uid, _)| self.lose_streams(uid, now));
-            self.output.changes.push(Change::Replica(id, None));
+            self.output.records.push(Change::Replica(id, None).into());
         }
     }
 
-    pub fn cut_off(&mut self, now: Time) {
-        if self.peers.note_cut_off() {
-            self.touch_all(now);
-        }
-    }
-
-    pub fn touch_all(&mut self, now: Time) {
-        self.each_scope(|scope| scope.touch_all(now));
-    }
-
-    pub fn note_gap(&mut self, since: Time, now: Time) {
-        self.touch_all(now);
-        let exposed = self.pods_where(|pod| drains::is_exposed_to_gap(&pod.record, since, self.policy.settle));
-        exposed.iter().for_each(|uid| self.mark_untracked_sessions(uid, now));
+    pub fn cut_off(&mut self) {
+        self.peers.note_cut_off();
     }
 
     pub fn leave(&mut self, id: &str, now: Time) {
-        self.each_scope(|scope| scope.share_uses(now, true));
-        self.pods_where(|pod| self.followed_on(pod) > 0).iter().for_each(|uid| self.lose_streams(uid, now));
+        self.each_scope(|scope| {
+            scope.mark_all_streams(now);
+            scope.share_all_uses(now);
+        });
+        let is_busy = |pod: &Pod| self.followed_on(pod) + self.loads.on(&pod.spec().uid, |_| true) > 0;
+        self.pods_where(is_busy).iter().for_each(|uid| self.lose_streams(uid, now));
         // Any pod of such a service may yet answer with a new session.
         let unanswered = |name: &Name| self.scopes.unanswered_before(name, Time(u64::MAX)) > 0;
         let exposed = self.pods_where(|pod| pod.spec().services.keys().any(unanswered));
         exposed.iter().for_each(|uid| self.mark_untracked_sessions(uid, now));
-        let last = (self.peers.count() == 0).then(|| self.presence(now));
-        self.output.changes.push(Change::Replica(id.into(), last));
+        if self.policy.shared {
+            let last = (self.peers.count() == 0).then(|| self.heartbeat(now).0);
+            self.output.records.push(Change::Replica(id.into(), last).into());
+        }
     }
 
     pub fn rekey(&mut self, key: HashKey, now: Time) {
@@ -137,23 +215,18 @@ impl Coordinator {
         self.note_gap(Time(0), now);
     }
 
-    pub fn records_of(&self, name: &Name) -> Vec<Change> {
+    /// The records of a service and of its pods.
+    pub fn service_records(&self, name: &Name) -> Vec<Record> {
         let Some(service) = self.topology.service(name) else { return Vec::new() };
         let pod = |pod: &Pod| Change::Pod(pod.spec().uid.clone(), Some(Box::new(pod.record.clone())));
-        let pin =
-            |(key, pin): (SessionKey, &Pin)| Change::Pin { service: name.clone(), key, pin: pin.clone(), over: None };
         let own = Change::Service(name.clone(), Some(service.record()));
-        [own].into_iter().chain(self.topology.members(service).map(pod)).chain(service.table.all().map(pin)).collect()
+        [own].into_iter().chain(self.topology.members(service).map(pod)).map(Record::from).collect()
     }
 
-    /// Streams on the pod are no longer followed, which matters unless its sidecar shows them to its hook.
-    fn lose_streams(&mut self, uid: &PodUid, now: Time) {
-        if !self.topology.pod(uid).is_some_and(|pod| drains::hook_sees_streams(&pod.record)) {
-            self.mark_untracked_sessions(uid, now);
-        }
-    }
-
-    fn pods_where(&self, test: impl Fn(&Pod) -> bool) -> Vec<PodUid> {
-        self.topology.pods().filter(|pod| test(pod)).map(|pod| pod.spec().uid.clone()).collect()
+    /// The records of the sessions in one of the 256 pages of a service's table.
+    pub fn session_records(&self, name: &Name, page: u8) -> Vec<Record> {
+        let Some(table) = self.topology.service(name).map(|service| &service.table) else { return Vec::new() };
+        let ids = table.page(page).flat_map(|session| table.ids_of(session).0);
+        ids.filter_map(|id| Some(Record::Id(name.clone(), table.record(id.key)?))).collect()
     }
 }

@@ -1,14 +1,14 @@
 //! The steps of a request that involve more than its session scope.
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
 
 use super::Coordinator;
 use crate::drain::caching::Grant;
+use crate::drain::drains::loads::LoadByPod;
 use crate::drain::exchange::{Exchange, Upstream};
 use crate::drain::model::Name;
 use crate::drain::placement::Route;
-use crate::drain::scope;
+use crate::drain::scope::{self, SessionScope};
 use crate::session::message::Headers;
 use crate::session::time::Time;
 
@@ -23,8 +23,15 @@ impl Coordinator {
         let cookie = self.scope(&exchange.service)?.response(exchange, upstream, response, now);
         if let Some(pod) = exchange.pod.as_ref().and_then(|uid| self.topology.pod(uid)) {
             let balanced = matches!(exchange.route, Route::Balanced | Route::BalancedAfter(_));
-            self.drains.note_answer(&pod.record, upstream.proxy, balanced.then_some(exchange.serial.0), now);
+            self.drains.note_answer(
+                &pod.record,
+                &exchange.service,
+                upstream.proxy,
+                balanced.then_some(exchange.serial.0),
+                now,
+            );
         }
+        self.record_untracked(now);
         cookie
     }
 
@@ -33,8 +40,11 @@ impl Coordinator {
         Some(scope::grant(self.topology.endpoints(service), &service.table, exchange, proxy_reports_load, now))
     }
 
-    pub fn set_memory_short(&mut self, is_short: bool) {
-        self.scopes.set_memory_short(is_short);
+    /// Takes one step of a request in its service's scope. `None` if the service is not ours.
+    pub fn step<T>(&mut self, service: &Name, now: Time, step: impl FnOnce(&mut SessionScope<'_>) -> T) -> Option<T> {
+        let result = step(&mut self.scope(service)?);
+        self.record_untracked(now);
+        Some(result)
     }
 
     pub fn holds_a_drain(&self, exchange: &Exchange) -> bool {
@@ -42,14 +52,22 @@ impl Coordinator {
         pod.is_some_and(|pod| pod.is_leaving(&exchange.service))
     }
 
-    pub fn note_load(&mut self, proxy: u64, counts: impl IntoIterator<Item = (Name, SocketAddr, u32)>) {
-        let mut load = HashMap::new();
-        for (name, address, count) in counts {
+    pub fn note_load(&mut self, proxy: u64, counts: impl IntoIterator<Item = (Name, SocketAddr, u32)>, now: Time) {
+        let mut load = LoadByPod::new();
+        for (name, address, count) in counts.into_iter().filter(|(.., count)| *count > 0) {
             let service = self.topology.service(&name);
             if let Some(pod) = service.and_then(|service| self.topology.endpoints(service).pod_at(address)) {
-                *load.entry(pod.spec().uid.clone()).or_default() += count;
+                *load.entry(pod.spec().uid.clone()).or_default().entry(name).or_default() += count;
             }
         }
-        self.drains.note_load(proxy, load);
+        self.loads.note_report(proxy, load, now);
+    }
+
+    pub fn note_proxy_disconnected(&mut self, proxy: u64) {
+        self.loads.note_disconnect(proxy);
+    }
+
+    pub fn forget_proxy(&mut self, proxy: u64) {
+        self.loads.forget(proxy);
     }
 }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::Coordinator;
-use crate::drain::drains::{self, lifecycle};
+use crate::drain::drains::lifecycle;
 use crate::drain::model::{Health, Name, PodSpec, ServiceSpec};
 use crate::drain::state::{Phase, Reason};
 use crate::drain::topology::ServiceChange;
 use crate::session::id::PodUid;
+use crate::session::table::Fate;
 use crate::session::time::Time;
 
 impl Coordinator {
@@ -28,9 +29,7 @@ impl Coordinator {
             }
         }
         self.save_service(&name);
-        if let Some((arrived, changes)) = self.peers.take_pins(&name) {
-            changes.into_iter().for_each(|change| self.absorb(change, arrived));
-        }
+        self.absorb_early_records(self.next_sweep);
     }
 
     pub fn retire_service(&mut self, name: &Name, now: Time) {
@@ -40,9 +39,14 @@ impl Coordinator {
     }
 
     pub fn delete_service(&mut self, name: &Name) {
-        self.members_of(name).iter().for_each(|uid| self.drop_membership(uid, name));
-        if self.topology.remove_service(name).is_some() {
-            self.scopes.remove(name);
+        for uid in self.members_of(name) {
+            if self.topology.pod(&uid).and_then(|pod| pod.phase()) == Some(Phase::Draining) {
+                self.drains.note_sessions_lost(&uid, self.sessions_in(&uid, std::slice::from_ref(name)));
+            }
+            self.drop_membership(&uid, name);
+        }
+        if let Some(service) = self.topology.remove_service(name) {
+            self.scopes.remove(name, service.table);
             self.save_service(name);
         }
     }
@@ -51,15 +55,19 @@ impl Coordinator {
         let uid = spec.uid.clone();
         let Some(replaced) = self.topology.replaced_by(&spec) else { return };
         replaced.iter().for_each(|older| self.remove_pod(older, now));
+        let health = self.topology.pod(&uid).map(|pod| pod.spec().health);
         if !self.topology.apply_pod(spec, now) {
             return;
         }
+        // These are recorded before a deletion is applied, since that starts the drain.
+        self.note_early_answers(&uid);
         self.merge_peer_record(&uid, now);
         let transition = self.topology.pod(&uid).and_then(|pod| lifecycle::by_sources(&pod.record));
         self.carry_out(&uid, transition, now);
         // Another replica's record of this deletion can be merged now that the drain has begun here too.
         self.merge_peer_record(&uid, now);
         self.advance_pod(&uid, now);
+        self.note_exit(&uid, health, now);
         self.save_pod(&uid);
     }
 
@@ -70,29 +78,52 @@ impl Coordinator {
     }
 
     pub fn set_health(&mut self, uid: &PodUid, health: Health, now: Time) {
+        let before = self.topology.pod(uid).map(|pod| pod.spec().health);
         if self.topology.set_health(uid, health, now) {
+            self.advance_pod(uid, now);
+            self.note_exit(uid, before, now);
             self.save_pod(uid);
         }
     }
 
     pub fn remove_pod(&mut self, uid: &PodUid, now: Time) {
+        self.finish_departure(uid, Reason::AppNotRunning, now);
         self.release(uid, Reason::AppNotRunning, now);
         if self.topology.pod(uid).is_none_or(|pod| pod.phase() == Some(Phase::Exited)) {
             return;
         }
         self.edit_drain(uid, |drain| drain.exited = Some(now));
-        self.topology.service_names_of(uid).iter().for_each(|name| self.drop_membership(uid, name));
+        let services = self.topology.service_names_of(uid);
+        services.iter().for_each(|name| self.drop_membership(uid, name));
         self.save_pod(uid);
+        self.work_off_backlog(&services, now);
     }
 
-    pub fn mark_untracked_sessions(&mut self, uid: &PodUid, until: Time) {
-        if self.topology.lend_record(uid).is_some_and(|pod| drains::mark_untracked_sessions(pod, until)) {
-            self.save_pod(uid);
+    /// A pod that answered before any source had shown it may have sessions that the table lacks.
+    fn note_early_answers(&mut self, uid: &PodUid) {
+        let memberships = self.topology.pod(uid).into_iter().flat_map(|pod| &pod.spec().services);
+        let addresses = memberships
+            .flat_map(|(name, membership)| membership.addresses.values().map(move |address| (name, *address)));
+        if let Some(last) =
+            addresses.filter_map(|(name, address)| self.scopes.take_unknown_address(name, address)).max()
+        {
+            self.mark_untracked_sessions(uid, last);
+        }
+    }
+
+    /// An application that has exited comes back without its sessions, unless it keeps them elsewhere. So they still
+    /// route to the pod, and hold it again only once it has accepted them.
+    fn note_exit(&mut self, uid: &PodUid, health_before: Option<Health>, now: Time) {
+        let is_down = self.topology.pod(uid).is_some_and(|pod| pod.spec().health == Health::Down);
+        if is_down && health_before.is_some_and(|health| health != Health::Down) {
+            let services = self.topology.service_names_of(uid);
+            self.in_scopes(&services, |scope| scope.set_aside(uid, Fate::Dormant));
+            self.work_off_backlog(&services, now);
         }
     }
 
     pub(super) fn drop_membership(&mut self, uid: &PodUid, name: &Name) {
-        self.in_scopes(std::slice::from_ref(name), |scope| scope.forget_sessions(uid));
+        self.in_scopes(std::slice::from_ref(name), |scope| scope.set_aside(uid, Fate::Removed));
         self.topology.drop_membership(uid, name);
         self.output.services.insert(name.clone());
         self.save_pod(uid);

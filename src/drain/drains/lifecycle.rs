@@ -8,7 +8,7 @@ use crate::drain::state::{Cause, Drain, Reason, Release};
 use crate::session::time::Time;
 
 /// How long a finished drain stays in the status.
-const HISTORY: Duration = Duration::from_secs(600);
+pub(in crate::drain) const HISTORY: Duration = Duration::from_secs(600);
 /// The time that the hook, the kubelet and the API server get to remove a pod after its own grace.
 const EXIT_SLACK: Duration = Duration::from_secs(10);
 

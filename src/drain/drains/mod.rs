@@ -1,13 +1,14 @@
 //! Each pod's drain, and what hooks and proxies have reported about the pod. It calls no other part of the core.
 
 pub(super) mod lifecycle;
+pub(super) mod loads;
 pub(super) mod rule;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::model::Report;
+use super::model::{Name, Report};
 use super::output::PodRecord;
 use super::state::{Cause, Drain, Release};
 use crate::session::id::PodUid;
@@ -20,9 +21,9 @@ pub(super) struct Drains {
     /// Pods with a drain or with a service that they left: the only ones that time acts on.
     leaving: BTreeSet<PodUid>,
     observed: HashMap<PodUid, Observed>,
-    /// What each plain Envoy last counted in flight, by pod. Unlike ours, its count has the requests that its cache
-    /// routed.
-    loads: HashMap<u64, HashMap<PodUid, u32>>,
+    /// The drain of each pod that has left some of its services and still serves another. The pod's record cannot hold
+    /// it, since the pod is not draining. It is made anew from the record after a restart.
+    departures: BTreeMap<PodUid, Drain>,
 }
 
 /// What this replica has seen of a pod.
@@ -34,6 +35,8 @@ struct Observed {
     report: Option<(Time, Report)>,
     /// The addresses of the proxies that report their requests to the pod, kept if it has no sidecar.
     proxies: BTreeSet<IpAddr>,
+    /// Sessions that it lost during its drain, because their service was deleted.
+    sessions_lost: u64,
 }
 
 impl Drains {
@@ -43,7 +46,10 @@ impl Drains {
 
     /// Follows a change to a pod's record. `None` if the pod has been forgotten.
     pub fn track(&mut self, uid: &PodUid, pod: Option<&PodRecord>) {
-        if pod.is_some_and(|pod| pod.drain.is_some() || !pod.left.is_empty()) {
+        if pod.is_none_or(|pod| pod.drain.is_some()) {
+            self.departures.remove(uid);
+        }
+        if pod.is_some_and(|pod| pod.drain.is_some() || !pod.left.is_empty() || self.departures.contains_key(uid)) {
             self.leaving.insert(uid.clone());
         } else {
             self.leaving.remove(uid);
@@ -62,29 +68,51 @@ impl Drains {
         self.observe(uid).report = Some((now, report));
     }
 
-    /// The pod answered a request through `proxy`. `balanced_at` is when that began, if the proxy chose the pod.
-    pub fn note_answer(&mut self, pod: &PodRecord, proxy: Option<IpAddr>, balanced_at: Option<Time>, now: Time) {
+    /// The pod answered a request to `service` through `proxy`. `balanced_at` is when that began, if the proxy chose the
+    /// pod.
+    pub fn note_answer(
+        &mut self,
+        pod: &PodRecord,
+        service: &Name,
+        proxy: Option<IpAddr>,
+        balanced_at: Option<Time>,
+        now: Time,
+    ) {
         let observed = self.observe(&pod.spec.uid);
         observed.last_answer = Some(now);
         if pod.spec.hook.is_some_and(|hook| !hook.sidecar) && observed.proxies.len() < MAX_PROXIES_PER_POD {
             observed.proxies.extend(proxy);
         }
-        if pod.drain.as_ref().is_some_and(|drain| balanced_at > Some(drain.started)) {
+        let leaving_since = pod.drain.as_ref().map(|drain| drain.started).or_else(|| pod.left.get(service).copied());
+        if leaving_since.is_some() && balanced_at > leaving_since {
             observed.last_balanced_in_drain = observed.last_balanced_in_drain.max(balanced_at);
         }
     }
 
-    /// Replaces what a proxy has counted. With nothing, the proxy is forgotten.
-    pub fn note_load(&mut self, proxy: u64, load: HashMap<PodUid, u32>) {
-        if load.is_empty() {
-            self.loads.remove(&proxy);
-        } else {
-            self.loads.insert(proxy, load);
-        }
+    pub fn departure(&self, uid: &PodUid) -> Option<&Drain> {
+        self.departures.get(uid)
     }
 
-    pub fn load_on(&self, uid: &PodUid) -> u32 {
-        self.loads.values().filter_map(|load| load.get(uid)).sum()
+    pub fn begin_departure(&mut self, uid: &PodUid, services: Vec<Name>, sessions: u64, since: Time) {
+        self.departures.insert(uid.clone(), Drain::new(Cause::Removed, services, sessions, since));
+        self.observe(uid).last_balanced_in_drain = None;
+    }
+
+    /// `None` forgets it.
+    pub fn set_departure(&mut self, pod: &PodRecord, departure: Option<Drain>) {
+        match departure {
+            Some(departure) => self.departures.insert(pod.spec.uid.clone(), departure),
+            None => self.departures.remove(&pod.spec.uid),
+        };
+        self.track(&pod.spec.uid, Some(pod));
+    }
+
+    pub fn note_sessions_lost(&mut self, uid: &PodUid, count: u64) {
+        self.observe(uid).sessions_lost += count;
+    }
+
+    pub fn take_sessions_lost(&mut self, uid: &PodUid) -> u64 {
+        std::mem::take(&mut self.observe(uid).sessions_lost)
     }
 
     pub fn report(&self, uid: &PodUid) -> Option<(Time, Report)> {

@@ -23,9 +23,13 @@ pub(in crate::drain) struct Evidence<'a> {
     pub followed: u32,
     /// Requests on the pod as this replica's plain Envoys count them, which overlaps with `followed`.
     pub load: u32,
+    /// Some plain Envoy is reporting its load to this replica.
+    pub has_load_reports: bool,
     /// The hook's last report, and when it came.
     pub report: Option<(Time, Report)>,
     pub peers: PeerEvidence,
+    /// Kubernetes states its deadline by a wall clock. If ours was stepped, either may be right, and the later counts.
+    pub lead_over_wall_clock: Duration,
 }
 
 /// What one service's table says of the pod.
@@ -45,6 +49,8 @@ pub(in crate::drain) struct PeerEvidence {
     pub all_confirmed: bool,
     /// The time up to which each has been heard. `None` if there is no other replica.
     pub heard: Option<Time>,
+    /// The most sessions that any of them counts on the pod. It may have some that the store has not passed on.
+    pub sessions: u64,
     pub followed: u32,
     pub load: u32,
     pub unanswered: u32,
@@ -60,14 +66,14 @@ impl Evidence<'_> {
         let counts_traffic = !by_app_hook || self.by_sessions().next().is_some();
         let report = self.report.map(|(_, report)| report).unwrap_or_default();
 
-        let sessions: usize = self.by_sessions().map(|service| service.sessions).sum();
+        let sessions = self.sessions().max(self.peers.sessions);
         let could_miss = self.by_sessions().filter(|service| !service.settings.carriers.is_empty() || !sees_everything);
         let unknown =
             could_miss.filter_map(|service| Some(self.pod.unseen_until? + service.settings.idle_timeout())).max();
         let in_flight = if counts_traffic { self.in_flight() } else { 0 };
         let unanswered = if sees_everything { 0 } else { self.unanswered() + self.peers.unanswered };
         let holds = [
-            (sessions > 0).then_some(Hold::Sessions(sessions as u64)),
+            (sessions > 0).then_some(Hold::Sessions(sessions)),
             unknown.filter(|until| now < *until).map(Hold::UnknownSessions),
             (by_app_hook && !report.app_hook_returned).then_some(Hold::AppHook),
             (in_flight > 0).then_some(Hold::InFlight(in_flight)),
@@ -131,7 +137,8 @@ impl Evidence<'_> {
         let own_grace = spec.hook.map(|hook| hook.own_grace()).unwrap_or_default();
         let longest = self.services.iter().map(|service| service.settings.longest_drain(own_grace, ceiling)).max();
         let by_settings = longest.map_or(drain.deadline, |longest| drain.started + longest);
-        spec.deletion.map_or(by_settings, |deletion| by_settings.min(deletion.kill_at - own_grace))
+        spec.deletion
+            .map_or(by_settings, |deletion| by_settings.min(deletion.kill_at + self.lead_over_wall_clock - own_grace))
     }
 
     /// A sidecar sees the same requests as the callers' proxies; a hook without one counts only the others.
@@ -139,6 +146,18 @@ impl Evidence<'_> {
         let by_proxies = (self.followed + self.peers.followed).max(self.load + self.peers.load);
         let by_hook = self.report.map_or(0, |(_, report)| report.in_flight);
         if self.pod.spec.has_sidecar_hook() { by_proxies.max(by_hook) } else { by_proxies.saturating_add(by_hook) }
+    }
+
+    /// The sessions that hold the pod, by this replica's tables.
+    pub fn sessions(&self) -> u64 {
+        self.by_sessions().map(|service| service.sessions as u64).sum()
+    }
+
+    /// Whether a source that sees every stream, also one that no replica follows, says that the pod has none.
+    pub fn shows_no_stream(&self, now: Time) -> bool {
+        let has_report = self.report.is_some_and(|(at, _)| now < at + HOOK_REPORT_TTL);
+        let is_known = (has_report || self.has_load_reports) && now >= self.settled_at && self.peers.all_confirmed;
+        is_known && self.in_flight() == 0
     }
 
     /// This replica's unanswered requests that may be on the pod.

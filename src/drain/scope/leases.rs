@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use super::SessionScope;
 use crate::drain::caching::Grant;
-use crate::drain::exchange::Exchange;
+use crate::drain::exchange::{Exchange, Turn};
 use crate::drain::model::{Health, ServiceSpec};
 use crate::drain::placement::{Route, Target};
 use crate::drain::topology::{Endpoints, Pod, address_in};
 use crate::session::ending::Ending;
 use crate::session::settings::Settings;
 use crate::session::source::Place;
-use crate::session::table::{SessionTable, Standing};
+use crate::session::table::{Lifetimes, SessionTable, State};
 use crate::session::time::Time;
 use crate::timing::{SHORTEST_CACHED_IDLE, TRUST};
 
@@ -26,21 +26,21 @@ pub(in crate::drain) fn grant(
 ) -> Grant {
     let Some(pod) = exchange.pod.as_ref().and_then(|uid| endpoints.pod(uid)) else { return Grant::default() };
     let settings = &endpoints.spec.settings;
-    let standing = |key| {
-        let pin = table.current(key, settings.idle_timeout(), now)?;
-        (pin.owner == pod.spec().uid && pin.standing != Standing::Replaced).then_some(pin.standing)
+    let state = |key| {
+        let (_, pin, state) = table.routing(key, Lifetimes::of(settings), now)?;
+        (pin.owner == pod.spec().uid).then_some(state)
     };
     // A draining pod's requests all come here, so that its release is exact. For the rest, something else must be able
     // to say what is in flight when a drain begins.
     let is_safe = pod.takes_new_sessions(&exchange.service)
         && (proxy_reports_load || pod.spec().has_sidecar_hook())
         && is_cacheable(settings);
-    let trust = exchange
-        .key
-        .and_then(standing)
-        .map(|standing| if is_safe && standing == Standing::Live { TRUST } else { Duration::ZERO });
+    // The next answer may change the state of any other session.
+    let is_steady = |state| matches!(state, State::Active | State::Streaming);
+    let state = exchange.routing_id().and_then(|id| state(id.key));
+    let trust = state.map(|state| if is_safe && is_steady(state) { TRUST } else { Duration::ZERO });
     exchange.trusted = trust.unwrap_or_default();
-    Grant { trust, minted: exchange.opened.iter().any(|key| Some(*key) != exchange.key && standing(*key).is_some()) }
+    Grant { trust, minted: exchange.has_pinned_mints }
 }
 
 impl SessionScope<'_> {
@@ -50,7 +50,10 @@ impl SessionScope<'_> {
         let pod = self.endpoints.pod_at(address);
         let pod =
             pod.filter(|pod| address_in(pod, target) == Some(address) && may_have_unknown_session(spec, pod, now));
-        if let Some(pod) = pod.filter(|_| exchange.key.is_some() && exchange.owner.is_none()) {
+        if let Some(pod) = pod.filter(|_| exchange.routed_by.is_some() && exchange.owner.is_none()) {
+            if exchange.awaits_first_answer() {
+                exchange.turn = Turn::None;
+            }
             self.set_route(exchange, Route::Placed(pod.spec().uid.clone(), address));
         }
     }

@@ -1,44 +1,90 @@
-//! One table of sessions and the requests that are open against it. It reads the topology, and writes nothing else.
+//! One table of sessions and the requests that are open against it. It reads the topology and the peers, and writes
+//! neither.
 
+mod cookies;
+mod ending;
+mod first_requests;
 mod leases;
 mod limits;
-mod requests;
+mod minting;
+mod responses;
+mod routing;
 mod sharing;
+mod streams;
+mod upkeep;
+mod writing;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::SocketAddr;
 
+use self::first_requests::FirstRequests;
 pub(super) use self::leases::grant;
-use self::limits::{Usage, UsageByNamespace, has_room};
+use self::limits::UsageByNamespace;
+use self::sharing::UnsharedUses;
+use self::streams::Streams;
+use super::faults::{Fault, FaultKind, Faults};
 use super::model::Name;
-use super::output::{Change, Totals};
+use super::output::{Counters, Totals};
+use super::peers::Peers;
 use super::policy::Policy;
-use super::topology::{Endpoints, Pod, Topology, Traffic};
+use super::record::Record;
+use super::topology::{Endpoints, Topology, Traffic};
 use crate::session::id::{HashKey, PodUid, SessionKey};
-use crate::session::table::SessionTable;
+use crate::session::settings::Settings;
+use crate::session::table::{Lifetimes, Pin, SessionTable, State};
 use crate::session::time::Time;
 
 /// What is kept beside each service's table.
 pub(super) struct Scopes {
-    key: HashKey,
     by_service: HashMap<Name, ScopeState>,
-    /// As of the last sweep.
-    usage: UsageByNamespace,
+    common: Common,
+    /// The tables of deleted services, whose records have yet to be taken out of the store.
+    discarded: Vec<(Name, SessionTable)>,
+}
+
+/// What all scopes have in common.
+struct Common {
+    key: HashKey,
+    /// Tells this replica's cookies from another's.
+    nonce: u64,
     /// Numbers the requests.
     serial: u64,
+    /// As of the last sweep.
+    usage: UsageByNamespace,
     is_memory_short: bool,
+    /// When this replica's last gap ended.
+    last_gap: Time,
+    /// Pods that have served a session which the table lacks, until the coordinator has recorded that.
+    untracked: BTreeSet<PodUid>,
+    counters: Counters,
+    faults: Faults,
 }
 
 #[derive(Default)]
-pub(super) struct ScopeState {
+struct ScopeState {
     /// Requests that Envoy balanced and that have no answer yet, by their start.
     unanswered: BTreeSet<(Time, u64)>,
-    /// Requests that are being followed.
-    streams: usize,
+    /// How many requests are being followed.
+    followed: usize,
     /// Those of them whose pod is known.
     in_flight: HashMap<PodUid, u32>,
-    /// Sessions that have been used since the other replicas were last told, and when that was.
-    unshared: HashSet<SessionKey>,
-    shared: Time,
+    first_requests: FirstRequests,
+    streams: Streams,
+    uses: UnsharedUses,
+    /// Addresses that answered before any source had shown their pod, and when each last did.
+    unknown_addresses: HashMap<SocketAddr, Time>,
+    /// Until when all pods that take new sessions are known to have untracked ones.
+    all_untracked_until: Time,
+    next_sweep: Time,
+    id_collisions: u64,
+}
+
+/// What a scope reads and writes outside its own service.
+pub(super) struct Surroundings<'a> {
+    pub policy: &'a Policy,
+    pub peers: &'a Peers,
+    pub records: &'a mut Vec<Record>,
+    pub totals: &'a mut Totals,
 }
 
 /// One service's sessions, for the length of one step.
@@ -47,68 +93,98 @@ pub(super) struct SessionScope<'a> {
     table: &'a mut SessionTable,
     traffic: &'a mut Traffic,
     state: &'a mut ScopeState,
-    usage: &'a UsageByNamespace,
-    key: &'a HashKey,
-    serial: &'a mut u64,
-    is_memory_short: bool,
+    common: &'a mut Common,
     policy: &'a Policy,
-    changes: &'a mut Vec<Change>,
+    peers: &'a Peers,
+    records: &'a mut Vec<Record>,
     totals: &'a mut Totals,
 }
 
 impl Scopes {
     pub fn new(key: HashKey) -> Self {
-        Self { key, by_service: HashMap::new(), usage: HashMap::new(), serial: 0, is_memory_short: false }
+        let (nonce, serial, usage, is_memory_short, last_gap, untracked, counters, faults) = Default::default();
+        let common = Common { key, nonce, serial, usage, is_memory_short, last_gap, untracked, counters, faults };
+        Self { by_service: HashMap::new(), common, discarded: Vec::new() }
     }
 
     pub fn key(&self) -> &HashKey {
-        &self.key
+        &self.common.key
     }
 
     pub fn set_key(&mut self, key: HashKey) {
-        self.key = key;
+        self.common.key = key;
+    }
+
+    pub fn set_nonce(&mut self, nonce: u64) {
+        self.common.nonce = nonce;
     }
 
     pub fn set_memory_short(&mut self, is_short: bool) {
-        self.is_memory_short = is_short;
+        self.common.is_memory_short = is_short;
+    }
+
+    pub fn note_gap(&mut self, now: Time) {
+        self.common.last_gap = now;
+        self.common.counters.gaps += 1;
+    }
+
+    pub fn last_gap(&self) -> Time {
+        self.common.last_gap
+    }
+
+    pub fn note_unreadable_body(&mut self) {
+        self.common.counters.unreadable_bodies += 1;
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.common.counters
+    }
+
+    pub fn faults(&self, now: Time) -> impl Iterator<Item = Fault> {
+        self.common.faults.at(now)
+    }
+
+    pub fn take_untracked(&mut self) -> BTreeSet<PodUid> {
+        std::mem::take(&mut self.common.untracked)
+    }
+
+    /// When `address` last answered a request to `service` while no pod was known to be there.
+    pub fn take_unknown_address(&mut self, service: &Name, address: SocketAddr) -> Option<Time> {
+        self.by_service.get_mut(service)?.unknown_addresses.remove(&address)
     }
 
     pub fn add(&mut self, name: &Name) {
         self.by_service.entry(name.clone()).or_default();
     }
 
-    pub fn remove(&mut self, name: &Name) {
+    pub fn remove(&mut self, name: &Name, table: SessionTable) {
         self.by_service.remove(name);
+        self.discarded.push((name.clone(), table));
     }
 
     pub fn open<'a>(
         &'a mut self,
         name: &Name,
         topology: &'a mut Topology,
-        policy: &'a Policy,
-        changes: &'a mut Vec<Change>,
-        totals: &'a mut Totals,
+        around: Surroundings<'a>,
     ) -> Option<SessionScope<'a>> {
         let ((endpoints, table, traffic), state) = (topology.lend_table(name)?, self.by_service.get_mut(name)?);
-        let (usage, key, serial) = (&self.usage, &self.key, &mut self.serial);
-        let is_memory_short = self.is_memory_short;
+        let Surroundings { policy, peers, records, totals } = around;
         Some(SessionScope {
             endpoints,
             table,
             traffic,
             state,
-            usage,
-            key,
-            serial,
-            is_memory_short,
+            common: &mut self.common,
             policy,
-            changes,
+            peers,
+            records,
             totals,
         })
     }
 
     pub fn open_requests(&self) -> usize {
-        self.by_service.values().map(|state| state.streams).sum()
+        self.by_service.values().map(|state| state.followed).sum()
     }
 
     /// The requests to `service` that are being followed on `pod`.
@@ -121,52 +197,18 @@ impl Scopes {
         self.by_service.get(service).map_or(0, |state| state.unanswered.range(..(time, 0)).count() as u32)
     }
 
-    pub fn measure_usage(&mut self, topology: &Topology) {
-        self.usage.clear();
-        for service in topology.services().filter(|service| !service.spec.name.namespace.is_empty()) {
-            let usage = self.usage.entry(service.spec.name.namespace.clone()).or_default();
-            usage.sessions += service.table.total();
-            usage.streams += self.by_service.get(&service.spec.name).map_or(0, |state| state.streams);
-        }
+    /// For each service that has had any, how often two of its pods minted the same id.
+    pub fn id_collisions(&self) -> BTreeMap<Name, u64> {
+        let collided = self.by_service.iter().filter(|(_, state)| state.id_collisions > 0);
+        collided.map(|(name, state)| (name.clone(), state.id_collisions)).collect()
+    }
+
+    pub fn id_collisions_in(&self, service: &Name) -> u64 {
+        self.by_service.get(service).map_or(0, |state| state.id_collisions)
     }
 }
 
 impl<'a> SessionScope<'a> {
-    /// Returns whether there was such a session.
-    pub fn end_session(&mut self, key: SessionKey) -> bool {
-        self.table.remove(key).map(|pin| self.erase_pins(&pin.owner, vec![key])).is_some()
-    }
-
-    pub fn forget_sessions(&mut self, pod: &PodUid) {
-        let keys = self.table.forget(pod);
-        self.erase_pins(pod, keys);
-    }
-
-    /// Removes the pod's idle sessions, and also from the store if `erase`.
-    pub fn expire(&mut self, pod: &PodUid, erase: bool, now: Time) {
-        let expired = self.table.expire(pod, self.endpoints.spec.settings.idle_timeout(), now);
-        if erase {
-            self.erase_pins(pod, expired);
-        }
-    }
-
-    /// Goes by the table, since another replica may have pinned a session to a pod that this one never sees.
-    pub fn expire_all(&mut self, erase: bool, now: Time) {
-        self.table.owners().cloned().collect::<Vec<_>>().iter().for_each(|pod| self.expire(pod, erase, now));
-    }
-
-    pub fn track_exact_expiry(&mut self, pod: &PodUid) {
-        self.table.follow_closely(pod);
-    }
-
-    pub fn touch_all(&mut self, now: Time) {
-        self.table.touch_all(now);
-    }
-
-    pub fn clear(&mut self) {
-        *self.table = SessionTable::default();
-    }
-
     pub fn reset_traffic(&mut self) {
         *self.traffic = Traffic::default();
     }
@@ -175,25 +217,31 @@ impl<'a> SessionScope<'a> {
         &self.endpoints.spec.name
     }
 
-    /// The owner of `key`, unless the pin has lapsed or its owner cannot serve.
-    fn serving_owner(&self, key: SessionKey, now: Time) -> Option<&'a Pod> {
-        self.endpoints.serving(&self.table.current(key, self.endpoints.spec.settings.idle_timeout(), now)?.owner, now)
+    fn settings(&self) -> &'a Settings {
+        &self.endpoints.spec.settings
     }
 
-    fn erase_pins(&mut self, owner: &PodUid, keys: Vec<SessionKey>) {
-        let name = self.name();
-        self.changes.extend(keys.into_iter().map(|key| Change::Unpin(name.clone(), key, owner.clone())));
+    /// The time by which sessions are judged idle. It stands still while another replica may be using them unheard.
+    fn expiry_time(&self, now: Time) -> Time {
+        self.peers.uses_known_until().filter(|_| self.policy.shared).map_or(now, |until| until.min(now))
     }
 
-    fn has_room_for_session(&self) -> bool {
-        !self.is_memory_short && has_room(self.table.total(), self.namespace_usage().sessions, self.policy.max_sessions)
+    /// The id's session, unless that is idle.
+    fn session(&self, key: SessionKey, now: Time) -> Option<(SessionKey, &Pin, State)> {
+        self.table.routing(key, Lifetimes::of(self.settings()), self.expiry_time(now))
     }
 
-    fn has_room_for_stream(&self) -> bool {
-        has_room(self.state.streams, self.namespace_usage().streams, self.policy.max_streams)
+    /// The id's session, unless that is idle or its owner cannot serve it.
+    fn served_session(&self, key: SessionKey, now: Time) -> Option<(SessionKey, &Pin, State)> {
+        self.session(key, now).filter(|(_, pin, _)| self.endpoints.serving(&pin.owner, pin.started, now).is_some())
     }
 
-    fn namespace_usage(&self) -> Usage {
-        self.usage.get(&self.name().namespace).copied().unwrap_or_default()
+    fn note_fault(&mut self, kind: FaultKind, now: Time) {
+        self.common.faults.note(Fault { kind, service: Some(self.name().clone()) }, now);
+    }
+
+    /// The pod has served a session that the table lacks.
+    fn note_untracked(&mut self, pod: &PodUid) {
+        self.common.untracked.insert(pod.clone());
     }
 }

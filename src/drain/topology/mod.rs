@@ -6,10 +6,11 @@
 mod members;
 mod placement;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
 
 pub use self::members::{Pod, Service, Traffic};
-pub(super) use self::placement::{Endpoints, address_in};
+pub(super) use self::placement::{Balance, Endpoints, Newcomer, address_in};
 use super::model::{Health, Membership, Name, PodSpec, ServiceSpec};
 use super::output::PodRecord;
 use crate::session::id::PodUid;
@@ -20,7 +21,14 @@ use crate::session::time::Time;
 pub(super) struct Topology {
     services: HashMap<Name, Service>,
     pods: HashMap<PodUid, Pod>,
+    /// By their name without its namespace.
+    by_name: HashMap<String, BTreeSet<PodUid>>,
+    /// Pods that only another replica's sources have shown. Their sessions are routed, and nothing else is done for them.
+    peers_pods: HashMap<PodUid, Pod>,
 }
+
+/// How long another replica's word for a pod lasts, should that replica die without taking it back.
+const PEERS_POD_TTL: Duration = Duration::from_secs(3600);
 
 /// What applying a service's spec did.
 #[derive(PartialEq, Eq)]
@@ -52,6 +60,10 @@ impl Topology {
         self.pods.values()
     }
 
+    pub fn pods_named(&self, name: &str) -> impl Iterator<Item = &Pod> {
+        self.by_name.get(name).into_iter().flatten().filter_map(|uid| self.pods.get(uid))
+    }
+
     pub fn members<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = &'a Pod> + Clone {
         service.members.iter().filter_map(|uid| self.pods.get(uid))
     }
@@ -81,18 +93,37 @@ impl Topology {
     }
 
     pub fn endpoints<'a>(&'a self, service: &'a Service) -> Endpoints<'a> {
-        Endpoints { spec: &service.spec, members: &service.members, by_address: &service.by_address, pods: &self.pods }
+        let Service { spec, members, by_address, .. } = service;
+        Endpoints { spec, members, by_address, pods: &self.pods, peers_pods: &self.peers_pods }
     }
 
     /// Lends a service's table and its count of traffic to the session scope.
     pub fn lend_table(&mut self, name: &Name) -> Option<(Endpoints<'_>, &mut SessionTable, &mut Traffic)> {
         let Service { spec, members, by_address, table, traffic, .. } = self.services.get_mut(name)?;
-        Some((Endpoints { spec, members, by_address, pods: &self.pods }, table, traffic))
+        Some((Endpoints { spec, members, by_address, pods: &self.pods, peers_pods: &self.peers_pods }, table, traffic))
     }
 
     /// Lends a pod's record to the drains, which write its `drain`, `ordered` and `unseen_until`.
     pub fn lend_record(&mut self, uid: &PodUid) -> Option<&mut PodRecord> {
         self.pods.get_mut(uid).map(|pod| &mut pod.record)
+    }
+
+    /// Takes another replica's word for a pod that our own sources do not list. `None` if that replica has forgotten it.
+    pub fn note_peers_pod(&mut self, uid: &PodUid, record: Option<&PodRecord>, now: Time) {
+        let is_listed = |record: &&PodRecord| record.spec.services.keys().any(|name| self.services.contains_key(name));
+        match record.filter(is_listed).filter(|_| !self.pods.contains_key(uid)) {
+            Some(record) => self.peers_pods.insert(uid.clone(), Pod { record: record.clone(), changed: now }),
+            None => self.peers_pods.remove(uid),
+        };
+    }
+
+    pub fn forget_old_peers_pods(&mut self, now: Time) {
+        self.peers_pods.retain(|_, pod| now < pod.changed + PEERS_POD_TTL);
+    }
+
+    /// Since when another replica has listed a pod that our own sources do not.
+    pub fn differs_from_peers_since(&self) -> Option<Time> {
+        self.peers_pods.values().map(|pod| pod.changed).min()
     }
 
     pub fn load_service(&mut self, spec: ServiceSpec, retired: Option<Time>) {
@@ -154,6 +185,7 @@ impl Topology {
         if spec.services.is_empty() && !self.pods.contains_key(&uid) {
             return false;
         }
+        self.peers_pods.remove(&uid);
         let blank = || PodRecord {
             spec: PodSpec { services: BTreeMap::new(), ..spec.clone() },
             left: BTreeMap::new(),
@@ -177,6 +209,7 @@ impl Topology {
         if pod.record.spec.health != before.spec.health || pod.record.left != before.left {
             pod.changed = now;
         }
+        self.unlist_name(&uid, &before.spec.name.name);
         self.index(&uid, &before.spec.services);
         true
     }
@@ -200,7 +233,7 @@ impl Topology {
         pod.record.left.remove(name);
         let membership = pod.record.spec.services.remove(name);
         if pod.record.spec.services.is_empty() && pod.record.drain.is_none() {
-            self.pods.remove(uid);
+            self.forget_pod(uid);
         }
         if let Some(service) = self.services.get_mut(name) {
             service.members.remove(uid);
@@ -210,11 +243,20 @@ impl Topology {
 
     /// For a pod that is in no service any more.
     pub fn forget_pod(&mut self, uid: &PodUid) {
-        self.pods.remove(uid);
+        if let Some(pod) = self.pods.remove(uid) {
+            self.unlist_name(uid, &pod.spec().name.name);
+        }
+    }
+
+    fn unlist_name(&mut self, uid: &PodUid, name: &str) {
+        if self.by_name.get_mut(name).is_some_and(|named| named.remove(uid) && named.is_empty()) {
+            self.by_name.remove(name);
+        }
     }
 
     fn index(&mut self, uid: &PodUid, before: &BTreeMap<Name, Membership>) {
         let pod = &self.pods[uid];
+        self.by_name.entry(pod.spec().name.name.clone()).or_default().insert(uid.clone());
         for (name, membership) in &pod.spec().services {
             let Some(service) = self.services.get_mut(name) else { continue };
             service.release_addresses(uid, before.get(name));

@@ -24,15 +24,48 @@ pub(in crate::drain) struct Endpoints<'a> {
     pub(super) members: &'a BTreeSet<PodUid>,
     pub(super) by_address: &'a HashMap<SocketAddr, PodUid>,
     pub(super) pods: &'a HashMap<PodUid, Pod>,
+    pub(super) peers_pods: &'a HashMap<PodUid, Pod>,
+}
+
+/// What a proxy's balancer goes by.
+#[derive(Clone, Copy)]
+pub(in crate::drain) struct Balance {
+    pub ready_pods: usize,
+    pub changed: Time,
+}
+
+/// What a request with no owner is placed by.
+#[derive(Clone, Copy)]
+pub(in crate::drain) struct Newcomer {
+    pub key: Option<SessionKey>,
+    /// Spreads the requests that have no id.
+    pub seed: u64,
+    /// The proxy's hash would miss the request's id, or take a placeholder for one.
+    pub misleads_hash: bool,
 }
 
 impl<'a> Endpoints<'a> {
+    /// A pod of the service, by this replica's sources or else by another replica's.
     pub fn pod(&self, uid: &PodUid) -> Option<&'a Pod> {
-        self.pods.get(uid)
+        let pod = self.pods.get(uid).or_else(|| self.peers_pods.get(uid));
+        pod.filter(|pod| pod.membership(&self.spec.name).is_some())
     }
 
     pub fn pod_at(&self, address: SocketAddr) -> Option<&'a Pod> {
-        self.pod(self.by_address.get(&address)?)
+        let is_there = |pod: &&Pod| {
+            pod.membership(&self.spec.name).is_some_and(|it| it.addresses.values().any(|at| *at == address))
+        };
+        self.by_address
+            .get(&address)
+            .and_then(|uid| self.pods.get(uid))
+            .or_else(|| self.peers_pods.values().find(is_there))
+    }
+
+    pub fn balance(&self) -> Balance {
+        Balance {
+            ready_pods: self.members().filter(|pod| pod.takes_new_sessions(&self.spec.name)).count(),
+            changed: self.members().map(|pod| pod.changed).max().unwrap_or_default(),
+        }
     }
 
     pub fn members(&self) -> impl Iterator<Item = &'a Pod> + Clone + use<'a> {
@@ -40,12 +73,13 @@ impl<'a> Endpoints<'a> {
         self.members.iter().filter_map(move |uid| pods.get(uid))
     }
 
-    /// The pod, if it can still serve the sessions that it owns.
-    pub fn serving(&self, uid: &PodUid, now: Time) -> Option<&'a Pod> {
-        self.pod(uid).filter(|pod| match pod.spec().health {
+    /// The pod, if it can still serve a session that it has had since `started`. A session that began after the pod
+    /// was seen to fail shows that our view of the pod is behind.
+    pub fn serving(&self, uid: &PodUid, started: Time, now: Time) -> Option<&'a Pod> {
+        self.pod(uid).filter(|pod| !pod.is_released()).filter(|pod| match pod.spec().health {
             Health::Ready => true,
-            Health::Unready => pod.is_leaving(&self.spec.name) || now < pod.changed + UNREADY_LIMIT,
-            Health::Down => false,
+            Health::Unready => pod.is_leaving(&self.spec.name) || now < pod.changed.max(started) + UNREADY_LIMIT,
+            Health::Down => started > pod.changed && now < started + UNREADY_LIMIT,
         })
     }
 
@@ -55,8 +89,8 @@ impl<'a> Endpoints<'a> {
         if self.spec.settings.across_subsets { anywhere() } else { address_in(pod, target) }
     }
 
-    /// Routes a request that has no owner. `key` is its id, if it has one; `seed` spreads those that have none.
-    pub fn place(&self, target: &Target, key: Option<SessionKey>, seed: u64, now: Time) -> Route {
+    /// Routes a request that has no owner.
+    pub fn place(&self, target: &Target, Newcomer { key, seed, misleads_hash }: Newcomer, now: Time) -> Route {
         let name = &self.spec.name;
         let reachable = self.members().filter_map(|pod| Some((pod, address_in(pod, target)?)));
         let ready = reachable.clone().filter(|(pod, _)| pod.takes_new_sessions(name));
@@ -69,7 +103,7 @@ impl<'a> Endpoints<'a> {
             if none_known && leaving.clone().next().is_some() {
                 return Route::BalancedAfter(ready.map(|(pod, _)| pod.changed + REACH).min().unwrap_or(now));
             }
-            if key.is_none() || self.spec.hashed.contains(&(target.port, target.subset.clone())) {
+            if !misleads_hash && (key.is_none() || self.spec.hashed.contains(&(target.port, target.subset.clone()))) {
                 return Route::Balanced;
             }
             return rendezvous(known, seed).or_else(|| rendezvous(ready, seed)).unwrap_or(Route::Balanced);

@@ -12,13 +12,14 @@ use self::coding::Decoder;
 use self::events::{FirstEvent, Part};
 use self::json::Scanner;
 use super::carrier::Carrier;
+use super::claim::Used;
 use super::ending::Ending;
 use super::id::SessionId;
 use super::message::Headers;
+use super::reading::Mint;
 use super::scheme::Scheme;
 use super::settings::Settings;
 use super::source::Place;
-use super::verdict::Used;
 
 /// How much of a body is searched, both as it is sent and after decompression.
 pub const LIMIT: usize = 1024 * 1024;
@@ -28,6 +29,8 @@ pub struct BodyReader {
     search: Option<Search>,
     is_event_stream: bool,
     received: usize,
+    /// Where the id was found.
+    found_in: Option<(Arc<Scheme>, Place)>,
 }
 
 pub struct Found {
@@ -48,6 +51,7 @@ struct Search {
 
 struct Probe {
     scheme: Arc<Scheme>,
+    place: Place,
     replaces: bool,
     target: Target,
     outcome: Outcome,
@@ -90,7 +94,8 @@ impl BodyReader {
                     _ => continue,
                 };
                 let replaces = used.is_some_and(|used| used.is_replaced_from(&source.place));
-                probes.push(Probe { scheme: scheme.clone(), replaces, target, outcome: Outcome::Pending });
+                let (scheme, place) = (scheme.clone(), source.place.clone());
+                probes.push(Probe { scheme, place, replaces, target, outcome: Outcome::Pending });
             }
         }
         if probes.is_empty() {
@@ -99,7 +104,7 @@ impl BodyReader {
         let decoder = Decoder::named(response.first("content-encoding").unwrap_or_default())?;
         let event = is_event_stream.then(FirstEvent::default);
         let search = Search { decoder, event, probes, base: request.path().into() };
-        Some(Self { search: Some(search), is_event_stream, received: 0 })
+        Some(Self { search: Some(search), is_event_stream, received: 0, found_in: None })
     }
 
     /// Returns the id with the chunk that completes it, and never again.
@@ -112,15 +117,20 @@ impl BodyReader {
         let is_over = is_last || !can_go_on || self.received >= LIMIT;
         let minted = match search.best(is_over) {
             Some((Probe { outcome: Outcome::Pending, .. }, _)) => return None,
-            Some((probe, id)) => id.map(|id| Found {
-                id,
-                replaces: probe.replaces,
-                ends_with_stream: self.is_event_stream && probe.scheme.ended_by.contains(&Ending::StreamClose),
-            }),
+            Some((probe, id)) => {
+                self.found_in = Some((probe.scheme.clone(), probe.place.clone()));
+                let ends_with_stream = self.is_event_stream && probe.scheme.ended_by.contains(&Ending::StreamClose);
+                id.map(|id| Found { id, replaces: probe.replaces, ends_with_stream })
+            }
             None => None,
         };
         self.search = None;
         minted
+    }
+
+    /// What [`Self::feed`] found, with the place that it found it in.
+    pub(crate) fn mint_of(&self, found: &Found) -> Option<Mint> {
+        self.found_in.clone().map(|(scheme, place)| Mint::from_source(found.id.clone(), scheme, place))
     }
 
     /// Whether this is a download that has gone past the limit. An event stream is not, however long it lasts.
@@ -167,6 +177,12 @@ impl Probe {
             _ => {}
         }
     }
+}
+
+/// A whole body without its `Content-Encoding`. `None` if it is too long as sent, or the coding is unknown. One that is
+/// too long only once decompressed is cut short.
+pub(super) fn decode_whole(coding: &str, body: &[u8]) -> Option<Vec<u8>> {
+    Some(Decoder::named(coding).filter(|_| body.len() <= LIMIT)?.decode(body).0)
 }
 
 /// Engine.IO, for one, sends its JSON as plain text.

@@ -1,5 +1,7 @@
 //! A service's settings, read from annotations or from the services file.
 
+mod stored;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::carrier::Carrier;
 use super::ending::Ending;
+use super::entry::{DEFAULT_IDLE_TIMEOUT, SessionEntry};
+use super::id::SessionId;
+use super::request_body::BodyCarrier;
 use super::scheme::{Entry, Scheme};
 use super::source::Source;
 use super::time::parse_duration;
@@ -25,7 +30,7 @@ pub const KEYS: [&str; 9] = [
 ];
 
 /// Every setting. [`KEYS`] has those that store format 1 can hold.
-pub(crate) const ALL_KEYS: [&str; 11] = [
+pub(crate) const ALL_KEYS: [&str; 13] = [
     "session",
     "minted-in",
     "ended-by",
@@ -35,27 +40,35 @@ pub(crate) const ALL_KEYS: [&str; 11] = [
     "when-alone",
     "across-subsets",
     "mirror",
+    "unreturned-timeout",
+    "ignore-ids",
     "outlast-evictions",
     "max-eviction-drain",
 ];
 
-const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+/// The default of `unreturned-timeout` for a cookie that we or Envoy made, which goes to every caller without one.
+pub(crate) const OFFERED_TIMEOUT: Duration = Duration::from_secs(60);
+/// What clients send for an id that they do not have.
+const PLACEHOLDERS: [&str; 3] = ["none", "null", "undefined"];
 const DEFAULT_MAX_DRAIN: Duration = Duration::from_secs(3600);
 const MAX_VALUE_BYTES: usize = 4096;
 
 /// Serialised as the text that the user wrote, so the stored form is the public one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "BTreeMap<String, String>", into = "BTreeMap<String, String>")]
+#[serde(from = "stored::Stored", into = "BTreeMap<String, String>")]
 pub struct Settings {
     written: BTreeMap<String, String>,
-    session: Vec<Entry>,
+    session: Vec<SessionEntry>,
     minted_in: Vec<Source>,
     /// The user's own. [`Self::schemes`] has those in force.
     pub ended_by: Vec<Ending>,
     /// Every carrier, with the presets spelled out.
     pub carriers: Vec<Carrier>,
     schemes: Vec<Arc<Scheme>>,
+    body_carriers: Vec<BodyCarrier>,
     idle_timeout: Option<Duration>,
+    unreturned_timeout: Option<Duration>,
+    ignore_ids: Vec<SessionId>,
     pub max_drain: Option<Duration>,
     pub drain_until: DrainUntil,
     /// `None` leaves it to the kind of pod.
@@ -118,11 +131,30 @@ impl Settings {
 
     /// The user's own, or else the longest that an entry of `session` asks for.
     pub fn idle_timeout(&self) -> Duration {
-        let of_entry = |entry: &Entry| match entry {
-            Entry::Preset(_, idle) => *idle,
+        let of_entry = |entry: &SessionEntry| match entry.entry {
+            Entry::Preset(_, idle) => idle,
             Entry::Carrier(_) => DEFAULT_IDLE_TIMEOUT,
         };
         self.idle_timeout.or_else(|| self.session.iter().map(of_entry).max()).unwrap_or(DEFAULT_IDLE_TIMEOUT)
+    }
+
+    /// The user's own `unreturned-timeout`.
+    pub(crate) fn unreturned_timeout(&self) -> Option<Duration> {
+        self.unreturned_timeout
+    }
+
+    /// Whether the value means "no id".
+    pub(crate) fn is_placeholder(&self, id: &SessionId) -> bool {
+        id.is_any_of(&PLACEHOLDERS) || self.ignore_ids.iter().any(|ignored| ignored.eq_ignore_case(id))
+    }
+
+    pub(crate) fn body_carriers(&self) -> &[BodyCarrier] {
+        &self.body_carriers
+    }
+
+    /// The name of the cookie that drainkeeper sets itself, if it sets one.
+    pub(crate) fn sticky_cookie(&self) -> Option<&str> {
+        self.session.iter().find_map(|entry| entry.sticky_cookie.as_deref())
     }
 
     /// The longest hold for a pod whose own grace period is `own_grace`.
@@ -140,17 +172,18 @@ impl Settings {
         self.max_eviction_drain
     }
 
-    /// Whether a plain Envoy can hash every carrier. It has no hash policy for a part of a path.
+    /// Whether a plain Envoy can hash every carrier. It has no hash policy for a part of a path, or for a body.
     pub fn is_hashable(&self) -> bool {
         let hashable =
             |carrier: &Carrier| matches!(carrier, Carrier::Header(_) | Carrier::Cookie(_) | Carrier::Query(_));
-        !self.carriers.is_empty() && self.carriers.iter().all(hashable)
+        !self.carriers.is_empty() && self.body_carriers.is_empty() && self.carriers.iter().all(hashable)
     }
 
     /// Starts afresh each time, so the order in which settings arrive makes no difference.
     fn expand_presets(&mut self) {
-        let mut schemes = Scheme::all_of(&self.session);
-        for scheme in &mut schemes {
+        let mut schemes = Scheme::all_of(&self.session.iter().map(|it| it.entry.clone()).collect::<Vec<_>>());
+        self.body_carriers = self.session.iter().flat_map(|entry| entry.bodies.clone()).collect();
+        for scheme in schemes.iter_mut().filter(|scheme| !scheme.is_by_address()) {
             if self.is_set("minted-in") {
                 scheme.minted_in.clone_from(&self.minted_in);
             }
@@ -171,6 +204,13 @@ impl Settings {
                 idle if idle.is_zero() => return Err("would end every session at once; write 1s or more".into()),
                 idle => self.idle_timeout = Some(idle),
             },
+            "unreturned-timeout" => match parse_duration(value)? {
+                wait if wait.is_zero() => {
+                    return Err("would release a pod before a new user's second request; write 1s or more".into());
+                }
+                wait => self.unreturned_timeout = Some(wait),
+            },
+            "ignore-ids" => self.ignore_ids = value.split([',', '\n']).filter_map(SessionId::new).collect(),
             "max-drain" => self.max_drain = Some(parse_duration(value)?),
             "drain-until" => {
                 let choices =
@@ -240,11 +280,14 @@ pub(super) fn list<T: std::str::FromStr<Err = String>>(value: &str) -> Result<Ve
     if value.eq_ignore_ascii_case("none") {
         return Ok(Vec::new());
     }
-    let items = value.split([',', '\n']).map(str::trim).filter(|item| !item.is_empty());
-    match items.map(str::parse).collect::<Result<Vec<T>, _>>()? {
+    match items(value).map(str::parse).collect::<Result<Vec<T>, _>>()? {
         items if items.is_empty() => Err("is empty; give a value, write none, or remove the setting".into()),
         items => Ok(items),
     }
+}
+
+fn items(value: &str) -> impl Iterator<Item = &str> {
+    value.split([',', '\n']).map(str::trim).filter(|item| !item.is_empty())
 }
 
 fn choice<T: Copy>(value: &str, choices: &[(&str, T)]) -> Result<T, String> {

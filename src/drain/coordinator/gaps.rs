@@ -1,0 +1,79 @@
+//! The steps that record what this replica may have missed, and what is wrong at the moment.
+
+use std::time::Duration;
+
+use super::Coordinator;
+use crate::drain::drains;
+use crate::drain::faults::{Fault, FaultKind};
+use crate::drain::topology::Pod;
+use crate::session::id::PodUid;
+use crate::session::table::State;
+use crate::session::time::Time;
+use crate::timing::SILENT_AFTER;
+
+/// Two watches of one cluster differ for less than this in the ordinary course of things.
+const WATCH_SLACK: Duration = Duration::from_secs(10);
+
+impl Coordinator {
+    pub fn touch_all(&mut self, now: Time) {
+        self.each_scope(|scope| scope.touch_all(now));
+    }
+
+    pub fn note_gap(&mut self, since: Time, now: Time) {
+        self.touch_all(now);
+        self.scopes.note_gap(now);
+        // A session that no longer held its pod may have been taken up again.
+        let has_idle_sessions = |pod: &Pod| {
+            let states = [State::Unreturned, State::Offered, State::Lapsed, State::Dormant, State::Ending];
+            self.topology.services_of(pod).any(|service| service.table.count_in(&pod.spec().uid, &states) > 0)
+        };
+        let exposed = self.pods_where(|pod| {
+            drains::is_exposed_to_gap(&pod.record, since, self.policy.settle) || has_idle_sessions(pod)
+        });
+        exposed.iter().for_each(|uid| self.mark_untracked_sessions(uid, now));
+    }
+
+    pub fn mark_untracked_sessions(&mut self, uid: &PodUid, until: Time) {
+        if self.topology.lend_record(uid).is_some_and(|pod| drains::mark_untracked_sessions(pod, until)) {
+            self.save_pod(uid);
+        }
+    }
+
+    /// Records the pods on which a scope has seen a session that it could not track. Rounding keeps a stream of such
+    /// sessions to one write a second.
+    pub fn record_untracked(&mut self, now: Time) {
+        for uid in self.scopes.take_untracked() {
+            self.mark_untracked_sessions(&uid, now.rounded_up_to_second());
+        }
+    }
+
+    pub fn note_fault(&mut self, kind: FaultKind, now: Time) {
+        self.faults.note(kind.into(), now);
+    }
+
+    pub fn set_fault(&mut self, kind: FaultKind, is_present: bool) {
+        self.faults.set(kind.into(), is_present);
+    }
+
+    pub fn faults(&self, now: Time) -> Vec<Fault> {
+        let is_silent = !self.is_cut_off() && self.peers.heard().is_some_and(|heard| now >= heard + SILENT_AFTER);
+        let differs = self.topology.differs_from_peers_since().is_some_and(|since| now >= since + WATCH_SLACK);
+        let derived = [is_silent.then_some(FaultKind::ReplicaSilent), differs.then_some(FaultKind::PodsDiffer)];
+        self.faults
+            .at(now)
+            .chain(derived.into_iter().flatten().map(Fault::from))
+            .chain(self.scopes.faults(now))
+            .collect()
+    }
+
+    /// Streams on the pod are no longer followed, which matters unless its sidecar shows them to its hook.
+    pub(super) fn lose_streams(&mut self, uid: &PodUid, now: Time) {
+        if !self.topology.pod(uid).is_some_and(|pod| drains::hook_sees_streams(&pod.record)) {
+            self.mark_untracked_sessions(uid, now);
+        }
+    }
+
+    pub(super) fn pods_where(&self, test: impl Fn(&Pod) -> bool) -> Vec<PodUid> {
+        self.topology.pods().filter(|pod| test(pod)).map(|pod| pod.spec().uid.clone()).collect()
+    }
+}

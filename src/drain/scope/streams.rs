@@ -1,0 +1,96 @@
+//! Marks the sessions that have a long request open, since such a request may outlive the replica that follows it.
+//!
+//! A marked session is not idle. The replica that set the mark takes it off when the request ends. If that replica has
+//! gone, the mark stays until a drain shows that the pod has nothing in flight.
+
+use std::collections::{HashSet, VecDeque};
+use std::time::Duration;
+
+use super::SessionScope;
+use crate::drain::exchange::Exchange;
+use crate::session::id::{PodUid, SessionKey};
+use crate::session::table::{MarkKind, State};
+use crate::session::time::Time;
+
+/// A shorter request is not worth two writes to the store.
+const LONG_REQUEST: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Streams {
+    /// The sessions whose WebSocket or event stream has just begun, and when it did.
+    young: VecDeque<(Time, SessionKey)>,
+    /// The sessions whose mark this replica set.
+    marked: HashSet<SessionKey>,
+}
+
+impl SessionScope<'_> {
+    /// Nothing is in flight on `pod`, so the streams that nobody follows have closed, perhaps only just now.
+    pub fn close_unfollowed_streams(&mut self, pod: &PodUid, now: Time, budget: &mut usize) {
+        while *budget > 0
+            && let Some(session) = self.table.oldest_in(pod, State::Streaming)
+        {
+            *budget -= 1;
+            self.touch(session, session, now);
+            self.set_mark(session, MarkKind::Ordinary, now);
+        }
+    }
+
+    /// This replica is about to stop, and the requests that it follows will go on.
+    pub fn mark_all_streams(&mut self, now: Time) {
+        self.table.open_sessions().collect::<Vec<_>>().into_iter().for_each(|session| self.mark_if_long(session, now));
+        self.mark_young_streams(Time(u64::MAX), now, &mut { usize::MAX });
+        self.state.streams.marked.clear();
+    }
+
+    pub(super) fn note_stream_opened(&mut self, exchange: &Exchange, now: Time) {
+        self.state.streams.young.extend(exchange.opened.iter().map(|(session, _)| (now, *session)));
+    }
+
+    pub(super) fn mark_lasting_streams(&mut self, now: Time, budget: &mut usize) {
+        self.mark_young_streams(now - LONG_REQUEST, now, budget);
+    }
+
+    /// For an open session. With no request begun or ended lately, the one that is open is a long one.
+    pub(super) fn mark_if_long(&mut self, session: SessionKey, now: Time) {
+        if self.table.pin(session).is_some_and(|pin| now >= pin.last_used + LONG_REQUEST) {
+            self.mark_streaming(session, now);
+        }
+    }
+
+    pub(super) fn mark_streaming(&mut self, session: SessionKey, now: Time) {
+        if self.table.state(session).is_some_and(|state| !matches!(state, State::Streaming | State::Dormant)) {
+            self.set_mark(session, MarkKind::Streaming, now);
+            self.state.streams.marked.insert(session);
+        }
+    }
+
+    /// A request of the session is no longer followed. `is_over` unless it may be going on. `is_tied` if `ended-by` ends
+    /// the session with it.
+    pub(super) fn note_request_closed(&mut self, session: SessionKey, is_over: bool, is_tied: bool, now: Time) {
+        if !is_over {
+            self.state.streams.marked.remove(&session);
+        }
+        if !is_over || (!is_tied && self.state.streams.marked.is_empty()) || self.table.open_streams(session) > 0 {
+            return;
+        }
+        let is_marked =
+            self.state.streams.marked.remove(&session) && self.table.state(session) == Some(State::Streaming);
+        match self.table.pin(session) {
+            Some(pin) if is_tied => self.set_mark(session, MarkKind::Ending, pin.last_used.max(now)),
+            Some(_) if is_marked => self.set_mark(session, MarkKind::Ordinary, now),
+            _ => {}
+        }
+    }
+
+    fn mark_young_streams(&mut self, opened_by: Time, now: Time, budget: &mut usize) {
+        while *budget > 0
+            && let Some(&(_, session)) = self.state.streams.young.front().filter(|(at, _)| *at <= opened_by)
+        {
+            *budget -= 1;
+            self.state.streams.young.pop_front();
+            if self.table.open_streams(session) > 0 {
+                self.mark_streaming(session, now);
+            }
+        }
+    }
+}

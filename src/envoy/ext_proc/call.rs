@@ -1,0 +1,272 @@
+//! The questions and answers about one request.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bytes::Bytes;
+use envoy_types::pb::envoy::service::ext_proc::v3::processing_request::Request as Question;
+use envoy_types::pb::envoy::service::ext_proc::v3::processing_response::Response as Answer;
+use envoy_types::pb::envoy::service::ext_proc::v3::{
+    BodyResponse, HeadersResponse, HttpBody, HttpHeaders, ProcessingRequest, ProcessingResponse,
+};
+use hyper::body::Incoming;
+use tokio::time::{Instant, sleep};
+
+use super::Proxies;
+use super::messages::{self, address, answer, changing, field, headers};
+use super::passing_on::should_pass_on;
+use crate::drain::exchange::{Exchange, Upstream};
+use crate::drain::faults::FaultKind;
+use crate::drain::fleet::Fleet;
+use crate::drain::placement::{Route, Target};
+use crate::envoy::cache::{grant_field, owner_field, owner_in};
+use crate::envoy::chain::{NO_RETRY_HEADER, OWNER_HEADER, SERVICE_HEADER, SOURCE_ATTRIBUTE, target_named};
+use crate::envoy::framing::{self, Reader};
+use crate::session::carrier::{BODY_HEADER, SOURCE_HEADER};
+use crate::session::message::Headers;
+use crate::session::request_body::{BodyCarrier, declares_too_much, id_in_body};
+use crate::session::time::Time;
+use crate::store::keeper::Keeper;
+use crate::timing::{FIRST_ANSWER_PATIENCE, MESSAGE_TIMEOUT};
+
+/// How often a waiting request looks whether the first one with its id has been answered.
+const POLL: Duration = Duration::from_millis(25);
+
+pub(super) struct Call {
+    keeper: Keeper,
+    proxies: Proxies,
+    questions: Reader<Incoming>,
+    stage: Stage,
+    exchange: Option<Exchange>,
+}
+
+/// How far the routing of the request has come.
+enum Stage {
+    Unrouted,
+    /// Its id may be in its body, which the proxy is buffering.
+    AwaitingBody(Box<(Target, Headers, Vec<BodyCarrier>)>),
+    /// It waits for the answer to an earlier request with its id.
+    Waiting(Box<Routing>),
+    PassedOn,
+    Routed,
+}
+
+struct Routing {
+    target: Target,
+    /// The owner that the proxy remembers.
+    cached: Option<SocketAddr>,
+    /// The proxy's question was about the body, and so must the answer be.
+    is_for_body: bool,
+}
+
+impl Call {
+    pub fn new(keeper: Keeper, proxies: Proxies, body: Incoming) -> Self {
+        Self { keeper, proxies, questions: Reader::new(body), stage: Stage::Unrouted, exchange: None }
+    }
+
+    pub fn is_passed_on(&self) -> bool {
+        matches!(self.stage, Stage::PassedOn)
+    }
+
+    pub fn goes_on(&self) -> bool {
+        !matches!(self.stage, Stage::Routed) || self.exchange.as_ref().is_some_and(|exchange| exchange.followed)
+    }
+
+    /// `None` closes the stream, and the request carries on without us.
+    pub async fn next_answer(&mut self) -> Option<Bytes> {
+        let answer = match std::mem::replace(&mut self.stage, Stage::Routed) {
+            Stage::Waiting(routing) => self.wait_for_first_answer(&routing).await,
+            stage => {
+                // The end of a request arrives as the end of the stream or as a cancel.
+                let question = self.questions.next().await?;
+                let asked = self.keeper.now();
+                let answer = self.answer(stage, question).await;
+                self.note_if_late(asked);
+                answer
+            }
+        };
+        Some(framing::encode(&answer?))
+    }
+
+    async fn answer(&mut self, stage: Stage, mut message: ProcessingRequest) -> Option<ProcessingResponse> {
+        match (stage, message.request.take()?) {
+            (Stage::Unrouted, Question::RequestHeaders(request)) => {
+                self.request_headers(request, address(&message, SOURCE_ATTRIBUTE)).await
+            }
+            (Stage::AwaitingBody(awaited), Question::RequestBody(body)) => {
+                let (target, mut request, carriers) = *awaited;
+                // Outside the lock, since it may have to decompress.
+                let id = id_in_body(&carriers, &request, &body.body);
+                request.set(BODY_HEADER, id.as_ref().ok().cloned().flatten());
+                let cached = owner_in(&request);
+                self.exchange = self.keeper.update(|fleet, now| {
+                    id.is_err().then(|| fleet.note_unreadable_body());
+                    fleet.request(&target, request, now)
+                });
+                self.route(Routing { target, cached, is_for_body: true }).await
+            }
+            (Stage::Routed, Question::ResponseHeaders(response)) => {
+                let proxy = address(&message, "upstream.local_address").map(|local| local.ip());
+                self.response_headers(
+                    Upstream { pod: address(&message, "upstream.address"), proxy },
+                    &headers(response.headers),
+                )
+                .await
+            }
+            (Stage::Routed, Question::ResponseBody(chunk)) => self.response_body(&chunk).await,
+            (Stage::Routed, Question::ResponseTrailers(trailers)) => {
+                let (exchange, trailers) = (self.exchange.as_ref()?, headers(trailers.trailers));
+                self.keeper.update_durably(|fleet, now| fleet.trailers(exchange, &trailers, now)).await;
+                Some(answer(Answer::ResponseTrailers(Default::default())))
+            }
+            _ => None,
+        }
+    }
+
+    async fn request_headers(
+        &mut self,
+        question: HttpHeaders,
+        source: Option<SocketAddr>,
+    ) -> Option<ProcessingResponse> {
+        let mut request = headers(question.headers);
+        let (target, cached) = (target_named(request.first(SERVICE_HEADER)?)?, owner_in(&request));
+        if let Some(source) = source {
+            request.set(SOURCE_HEADER, Some(source.ip().to_string()));
+        }
+        let awaited = self.keeper.update(|fleet, now| {
+            let carriers = if question.end_of_stream { Vec::new() } else { body_carriers(fleet, &target, &request) };
+            if carriers.is_empty() {
+                self.exchange = fleet.request(&target, request, now);
+                return None;
+            }
+            Some((request, carriers))
+        });
+        let Some((request, carriers)) = awaited else {
+            return self.route(Routing { target, cached, is_for_body: false }).await;
+        };
+        self.stage = Stage::AwaitingBody(Box::new((target, request, carriers)));
+        let go_on = answer(Answer::RequestHeaders(Default::default()));
+        Some(ProcessingResponse { mode_override: Some(messages::with_request_body()), ..go_on })
+    }
+
+    async fn route(&mut self, routing: Routing) -> Option<ProcessingResponse> {
+        let (keeper, exchange) = (&self.keeper, self.exchange.as_mut()?);
+        if exchange.has_unknown_id() && keeper.is_replicated() {
+            let has_caught_up = keeper.try_to_catch_up().await;
+            let has_peers = keeper.update(|fleet, now| {
+                fleet.reconsider(&routing.target, exchange, now);
+                fleet.replicas() > 1
+            });
+            let can_pass_on = !has_caught_up && has_peers && routing.cached.is_none() && !routing.is_for_body;
+            if can_pass_on && exchange.unowned_key().is_some_and(|key| should_pass_on(keeper.id(), key)) {
+                self.stage = Stage::PassedOn;
+                return None;
+            }
+        }
+        if let Some(address) = routing.cached.filter(|_| !matches!(exchange.route, Route::Pinned(..))) {
+            keeper.update(|fleet, now| fleet.heed_cache(&routing.target, exchange, address, now));
+        }
+        if exchange.awaits_first_answer() {
+            self.stage = Stage::Waiting(Box::new(routing));
+            return Some(messages::more_time(FIRST_ANSWER_PATIENCE + MESSAGE_TIMEOUT));
+        }
+        self.send_on_its_way(&routing).await
+    }
+
+    async fn wait_for_first_answer(&mut self, routing: &Routing) -> Option<ProcessingResponse> {
+        let (exchange, deadline) = (self.exchange.as_mut()?, Instant::now() + FIRST_ANSWER_PATIENCE);
+        while exchange.awaits_first_answer() && Instant::now() < deadline {
+            sleep(POLL).await;
+            self.keeper.update(|fleet, now| fleet.reconsider(&routing.target, exchange, now));
+        }
+        self.send_on_its_way(routing).await
+    }
+
+    async fn send_on_its_way(&mut self, routing: &Routing) -> Option<ProcessingResponse> {
+        let owner = |address: SocketAddr| field(OWNER_HEADER, &owner_field(address), false);
+        let stale = || routing.cached.into_iter().flat_map(|_| [OWNER_HEADER.into(), NO_RETRY_HEADER.into()]).collect();
+        let response = match self.exchange.as_ref()?.route {
+            Route::Pinned(_, address) if routing.cached == Some(address) => None,
+            // Envoy ignores the pin on a retry, and another pod's answer is worse than the owner's error.
+            Route::Pinned(_, address) => changing(vec![owner(address), field(NO_RETRY_HEADER, "0", false)], stale()),
+            Route::Placed(_, address) => changing(vec![owner(address)], stale()),
+            Route::Balanced => changing(Vec::new(), stale()),
+            Route::BalancedAfter(at) => {
+                sleep(at.since(self.keeper.now())).await;
+                changing(Vec::new(), stale())
+            }
+            Route::Refused => return Some(messages::refusal()),
+        };
+        Some(answer(if routing.is_for_body {
+            Answer::RequestBody(BodyResponse { response })
+        } else {
+            Answer::RequestHeaders(HeadersResponse { response })
+        }))
+    }
+
+    async fn response_headers(&mut self, upstream: Upstream, response: &Headers) -> Option<ProcessingResponse> {
+        let exchange = self.exchange.as_mut()?;
+        // The client may use a new id the moment it has it, so the pin is made before the answer.
+        let learn = self.keeper.update_durably(|fleet, now| {
+            let cookie = fleet.response(exchange, upstream, response, now);
+            (cookie, fleet.grant(exchange, self.proxies == Proxies::Plain, now))
+        });
+        let (cookie, grant) = learn.await;
+        let stale = cookie.iter().map(|_| "set-cookie".into()).collect();
+        let cookies = cookie.iter().flat_map(|cookie| messages::with_cookie(response, cookie));
+        let cookies = cookies.map(|cookie| field("set-cookie", cookie, true));
+        let grant = grant.map(|grant| field(OWNER_HEADER, &grant_field(grant, upstream.pod), false));
+        let changes = HeadersResponse { response: changing(cookies.chain(grant).collect(), stale) };
+        let mode_override = exchange.body.is_some().then(messages::with_response_body);
+        Some(ProcessingResponse { mode_override, ..answer(Answer::ResponseHeaders(changes)) })
+    }
+
+    async fn response_body(&mut self, chunk: &HttpBody) -> Option<ProcessingResponse> {
+        let exchange = self.exchange.as_mut()?;
+        let reader = exchange.body.as_mut()?;
+        // Outside the lock, since it may have to decompress.
+        let (found, is_bulk) = (reader.feed(&chunk.body, chunk.end_of_stream), reader.is_bulk());
+        if let Some(found) = found {
+            self.keeper.update_durably(|fleet, now| fleet.minted_in_body(exchange, &found, now)).await;
+        }
+        // Envoy takes a change of mode only in an answer to headers. The one way to stop the copies is to hang up, which
+        // also hides the end of the response.
+        let hang_up = is_bulk && !self.keeper.read(|fleet, _| fleet.holds_a_drain(exchange));
+        (!hang_up).then(|| answer(Answer::ResponseBody(Default::default())))
+    }
+
+    /// A proxy that has waited this long for an answer may have gone on without it.
+    fn note_if_late(&self, asked: Time) {
+        if self.keeper.now() >= asked + MESSAGE_TIMEOUT {
+            self.keeper.update(|fleet, now| {
+                fleet.note_gap(asked, now.rounded_up_to_second());
+                fleet.note_fault(FaultKind::Stalled, now);
+            });
+        }
+    }
+}
+
+/// A cancelled stream is simply dropped, so this is the one place that sees every end.
+impl Drop for Call {
+    fn drop(&mut self) {
+        let is_passed_on = self.is_passed_on();
+        let Some(exchange) = &mut self.exchange else { return };
+        let may_go_on = self.questions.has_lost_its_connection() || self.keeper.has_left();
+        self.keeper.update(|fleet, now| match (is_passed_on, may_go_on) {
+            (true, _) => fleet.withdraw(exchange, now),
+            (false, true) => fleet.abandon(exchange, now),
+            (false, false) => fleet.finish(exchange, now),
+        });
+    }
+}
+
+/// The entries of the service's settings that look for an id in this request's body.
+fn body_carriers(fleet: &mut Fleet, target: &Target, request: &Headers) -> Vec<BodyCarrier> {
+    let all = fleet.service(&target.service).into_iter().flat_map(|service| service.spec.settings.body_carriers());
+    let carriers: Vec<BodyCarrier> = all.filter(|carrier| carrier.on.matches(request).is_some()).cloned().collect();
+    if !carriers.is_empty() && declares_too_much(request) {
+        fleet.note_unreadable_body();
+        return Vec::new();
+    }
+    carriers
+}

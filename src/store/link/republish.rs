@@ -1,0 +1,42 @@
+//! Writes all that a replica has to the store again, a page at a time, so that no request waits for it.
+
+use crate::drain::model::Name;
+use crate::drain::record::Record;
+use crate::store::keeper::Keeper;
+
+const RECORDS_PER_STEP: usize = 1000;
+
+pub(super) struct Republish {
+    /// Whether other replicas may lack the records too, and so must hear of them through the log.
+    pub is_logged: bool,
+    /// The services whose own records are still to be written. Those come before any session.
+    services: Vec<Name>,
+    tables: Vec<Name>,
+    /// The next page of the last of `tables`.
+    page: u8,
+}
+
+impl Republish {
+    pub fn begin(keeper: &Keeper, is_logged: bool) -> Self {
+        let tables: Vec<Name> =
+            keeper.read(|fleet, _| fleet.services().map(|service| service.spec.name.clone()).collect());
+        Self { is_logged, services: tables.clone(), tables, page: 0 }
+    }
+
+    /// Empty when all has been written.
+    pub fn next(&mut self, keeper: &Keeper) -> Vec<Record> {
+        let mut records = Vec::new();
+        while records.len() < RECORDS_PER_STEP {
+            if let Some(name) = self.services.pop() {
+                records.extend(keeper.read(|fleet, _| fleet.service_records(&name)));
+            } else if let Some(name) = self.tables.last() {
+                records.extend(keeper.read(|fleet, _| fleet.session_records(name, self.page)));
+                self.page = self.page.wrapping_add(1);
+                self.tables.pop_if(|_| self.page == 0);
+            } else {
+                break;
+            }
+        }
+        records
+    }
+}

@@ -1,0 +1,220 @@
+//! The stored form of a record: a value in format 1, which every release reads, and beside it a detail with the rest.
+//!
+//! A release that knows only format 1 rewrites values and leaves their details behind. So each detail names the value
+//! that it belongs to, and is ignored beside any other. `docs/store.md` describes both.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::codec;
+use crate::drain::model::Name;
+use crate::drain::output::{Change, ServiceRecord};
+use crate::drain::record::{Record, Removal, RemovalCause};
+use crate::session::id::SessionKey;
+use crate::session::settings::Settings;
+use crate::session::table::{Id, IdRecord, Mark, Origin, Pin, SlotChange, Standing};
+use crate::session::time::Time;
+
+/// A record as a store holds it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Stored {
+    pub key: Vec<u8>,
+    /// `None` if the key is removed.
+    pub value: Option<Vec<u8>>,
+    /// Empty for none.
+    pub detail: Vec<u8>,
+}
+
+/// Remembers the fields that a newer release wrote, to write them back.
+#[derive(Default)]
+pub(crate) struct Codec {
+    unknown_fields: HashMap<Vec<u8>, Map<String, Value>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct IdDetail {
+    /// The `started` of the pin that this belongs to.
+    claimed: Time,
+    #[serde(skip_serializing_if = "is_default")]
+    session: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    started: Option<Time>,
+    #[serde(skip_serializing_if = "is_default")]
+    since: Option<Time>,
+    #[serde(skip_serializing_if = "is_default")]
+    used: Time,
+    origin: Origin,
+    #[serde(skip_serializing_if = "is_default")]
+    slots: Vec<SlotChange>,
+    #[serde(skip_serializing_if = "is_default")]
+    returned: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    offered: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    mark: Mark,
+}
+
+#[derive(Serialize, Deserialize)]
+struct RemovalDetail {
+    session: String,
+    claimed: Time,
+    cause: RemovalCause,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ServiceDetail {
+    /// The settings of the value that this belongs to.
+    format_1: BTreeMap<String, String>,
+    settings: Settings,
+}
+
+impl Codec {
+    pub fn encode(&mut self, record: &Record) -> Stored {
+        let change = Change::from(record.clone());
+        let (key, mut value) = codec::encode(&change);
+        let detail = match record {
+            Record::Id(_, record) => json(&IdDetail::of(record)),
+            Record::Removal(_, Removal { session, claimed, cause, .. }) => {
+                json(&RemovalDetail { session: session.to_string(), claimed: *claimed, cause: *cause })
+            }
+            Record::Heartbeat(.., detail) => json(detail),
+            Record::Change(Change::Service(_, Some(service))) => {
+                let settings = service.spec.settings.clone();
+                json(&ServiceDetail { format_1: settings.in_format_1(), settings })
+            }
+            Record::Change(_) => Vec::new(),
+        };
+        if let Some(mut document) = document_of(&change) {
+            self.unknown_fields.get(&key).into_iter().for_each(|unknown| add_fields(&mut document, unknown));
+            value = Some(json(&document));
+        } else if value.is_none() {
+            self.unknown_fields.remove(&key);
+        }
+        Stored { key, value, detail }
+    }
+
+    /// `None` for a kind of record that this release does not know. `value` is a removed pin's owner if `is_removal`.
+    pub fn decode(
+        &mut self,
+        key: &[u8],
+        value: &[u8],
+        detail: &[u8],
+        is_removal: bool,
+    ) -> anyhow::Result<Option<Record>> {
+        if !codec::is_of_known_kind(key, if is_removal { None } else { Some(value) }) {
+            return Ok(None);
+        }
+        let change = if is_removal { codec::decode_removal(key, value)? } else { codec::decode(key, value)? };
+        if let Some(known) = document_of(&change) {
+            let unknown = fields_lacking(&serde_json::from_slice(value)?, &known);
+            if !unknown.is_empty() {
+                self.unknown_fields.insert(key.into(), unknown);
+            }
+        }
+        Ok(Some(with_detail(&change, detail).unwrap_or(Record::Change(change))))
+    }
+}
+
+impl IdDetail {
+    fn of(IdRecord { id, session, pin, is_returned, mark }: &IdRecord) -> Self {
+        let unless_claimed = |time: Time| Some(time).filter(|time| *time != id.claimed());
+        Self {
+            claimed: id.claimed(),
+            session: (*session != id.key).then(|| session.to_string()),
+            started: unless_claimed(pin.started),
+            since: unless_claimed(id.since),
+            used: id.used,
+            origin: id.origin,
+            slots: id.slots.clone(),
+            returned: *is_returned,
+            offered: pin.standing == Standing::Offered,
+            mark: *mark,
+        }
+    }
+
+    fn with_pin(self, key: SessionKey, pin: &Pin) -> Option<IdRecord> {
+        if self.claimed != pin.started || pin.standing == Standing::Replaced {
+            return None;
+        }
+        let session = self.session.map_or(Some(key), |text| text.parse().ok())?;
+        let (started, since) = (self.started.unwrap_or(self.claimed), self.since.unwrap_or(self.claimed));
+        // An older release turns `O` into `L` when the cookie comes back.
+        let is_returned = self.returned || (self.offered && session == key && pin.standing == Standing::Live);
+        let standing = if self.offered && !is_returned { Standing::Offered } else { Standing::Live };
+        let id = Id { key, since, session_started: started, origin: self.origin, used: self.used, slots: self.slots };
+        Some(IdRecord { id, session, pin: Pin { started, standing, ..pin.clone() }, is_returned, mark: self.mark })
+    }
+}
+
+/// `None` if there is no detail that this release can read, or it belongs to another value.
+fn with_detail(change: &Change, detail: &[u8]) -> Option<Record> {
+    Some(match change {
+        Change::Pin { service, key, pin, .. } => {
+            Record::Id(service.clone(), serde_json::from_slice::<IdDetail>(detail).ok()?.with_pin(*key, pin)?)
+        }
+        Change::Unpin(service, key, owner) => {
+            let RemovalDetail { session, claimed, cause } = serde_json::from_slice(detail).ok()?;
+            let removal = Removal { key: *key, session: session.parse().ok()?, owner: owner.clone(), claimed, cause };
+            Record::Removal(service.clone(), removal)
+        }
+        Change::Replica(id, Some(presence)) => {
+            Record::Heartbeat(id.clone(), presence.clone(), serde_json::from_slice(detail).ok()?)
+        }
+        Change::Service(name, Some(service)) => with_settings(name, service, serde_json::from_slice(detail).ok()?)?,
+        _ => return None,
+    })
+}
+
+fn with_settings(name: &Name, service: &ServiceRecord, detail: ServiceDetail) -> Option<Record> {
+    let mut service = Box::new(service.clone());
+    let belongs = std::mem::replace(&mut service.spec.settings, detail.settings).in_format_1() == detail.format_1;
+    belongs.then(|| Change::Service(name.clone(), Some(service)).into())
+}
+
+/// The JSON of a service or a pod, in format 1.
+fn document_of(change: &Change) -> Option<Value> {
+    match change {
+        Change::Pod(_, Some(pod)) => serde_json::to_value(pod).ok(),
+        Change::Service(_, Some(service)) => {
+            let mut document = serde_json::to_value(service).ok()?;
+            document["spec"]["settings"] = serde_json::to_value(service.spec.settings.in_format_1()).ok()?;
+            Some(document)
+        }
+        _ => None,
+    }
+}
+
+/// The fields of `whole`, at any depth, that `known` lacks. Each is under the JSON pointer of its place.
+fn fields_lacking(whole: &Value, known: &Value) -> Map<String, Value> {
+    let mut lacking = Map::new();
+    for (name, value) in whole.as_object().into_iter().flatten().filter(|_| known.is_object()) {
+        let pointer = format!("/{}", name.replace('~', "~0").replace('/', "~1"));
+        match known.get(name) {
+            Some(known) => lacking
+                .extend(fields_lacking(value, known).into_iter().map(|(rest, it)| (format!("{pointer}{rest}"), it))),
+            None => _ = lacking.insert(pointer, value.clone()),
+        }
+    }
+    lacking
+}
+
+/// A field whose object has gone, such as that of a cancelled drain, goes with it.
+fn add_fields(document: &mut Value, fields: &Map<String, Value>) {
+    for (pointer, value) in fields {
+        let Some((parent, name)) = pointer.rsplit_once('/') else { continue };
+        if let Some(parent) = document.pointer_mut(parent).and_then(Value::as_object_mut) {
+            parent.entry(name.replace("~1", "/").replace("~0", "~")).or_insert_with(|| value.clone());
+        }
+    }
+}
+
+fn json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("records have only string and number keys")
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
