@@ -179,3 +179,64 @@ async fn chromedriver_keeps_its_browsers_until_they_quit() {
     };
     case.compare().await;
 }
+
+/// The usual way to get affinity from Envoy alone. It works until the set of pods changes.
+fn envoys_own_cookie() -> Value {
+    json!({ "cookie": { "name": "affinity", "ttl": "0s", "path": "/" } })
+}
+
+#[tokio::test]
+#[ignore = "needs Flask and Node.js; `make test` runs it"]
+async fn flask_keeps_busy_users_whose_cookie_changes_on_every_answer() {
+    let case = Case {
+        server: Server::Flask,
+        client: "flask",
+        path: "/",
+        settings: "session: flask",
+        hash: envoys_own_cookie(),
+        sessions: 12,
+    };
+    case.compare().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Streamlit, chromedriver, Chromium and Node.js; `make test` runs it"]
+async fn streamlit_takes_uploads_from_two_tabs_through_a_drain() {
+    let case = Case {
+        server: Server::Streamlit,
+        client: "streamlit",
+        path: "/",
+        settings: "session: streamlit\nidle-timeout: 10s",
+        hash: envoys_own_cookie(),
+        sessions: 2,
+    };
+    case.compare().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Gradio, chromedriver, Chromium and Node.js; `make test` runs it"]
+async fn gradio_takes_a_browsers_upload_through_a_drain() {
+    let case = Case {
+        server: Server::Gradio,
+        client: "gradio-browser",
+        path: "/",
+        settings: "session: gradio\nidle-timeout: 10s",
+        hash: envoys_own_cookie(),
+        sessions: 2,
+    };
+    case.compare().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Gradio and Node.js; `make test` runs it"]
+async fn gradio_keeps_the_state_of_callers_without_cookies() {
+    let case = Case {
+        server: Server::Gradio,
+        client: "gradio-api",
+        path: "/",
+        settings: "session: gradio\nidle-timeout: 10s",
+        hash: json!({ "query_parameter": { "name": "session_hash" } }),
+        sessions: 20,
+    };
+    case.compare().await;
+}

@@ -17,12 +17,16 @@ use crate::envoy::rig::Rig;
 use crate::support::until;
 
 const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/apps");
+const PYTHON: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/apps/.venv/bin/python");
 const TOMCAT: &str = "/usr/share/tomcat10";
 
 #[derive(Clone, Copy)]
 pub enum Server {
     Tomcat,
     Chromedriver,
+    Flask,
+    Streamlit,
+    Gradio,
     /// A file in `servers/`.
     Node(&'static str),
 }
@@ -62,6 +66,7 @@ impl Server {
             Self::Tomcat => "java",
             Self::Chromedriver => "chromedriver",
             Self::Node(_) => "node",
+            Self::Flask | Self::Streamlit | Self::Gradio => PYTHON,
         });
         command.env("POD", &pod).env("TMPDIR", &home);
         match self {
@@ -74,6 +79,20 @@ impl Server {
                 .args(["-config", &format!("{HERE}/tomcat/conf/server.xml"), "start"]),
             Self::Chromedriver => command.arg("--port=0").env("HOME", &home),
             Self::Node(file) => command.args([format!("{HERE}/servers/{file}.js"), pod, host, port]),
+            Self::Flask => command
+                .args(["-m", "flask", "--app", &format!("{HERE}/servers/flask_app.py"), "run"])
+                .args(["--host", &host, "--port", &port]),
+            // Without its two addresses, Streamlit would ask a public service for the machine's own.
+            Self::Streamlit => command
+                .args(["-m", "streamlit", "run", &format!("{HERE}/servers/streamlit_app.py")])
+                .args(["--server.address", &host, "--browser.serverAddress", &host, "--server.port", &port])
+                .args(["--server.headless=true", "--server.fileWatcherType=none", "--browser.gatherUsageStats=false"])
+                .env("HOME", &home),
+            Self::Gradio => command
+                .arg(format!("{HERE}/servers/gradio_app.py"))
+                .envs([("GRADIO_SERVER_NAME", &host), ("GRADIO_SERVER_PORT", &port)])
+                .envs([("GRADIO_ANALYTICS_ENABLED", "False"), ("HF_HUB_OFFLINE", "1")])
+                .env("HOME", &home),
         };
         let mut process = Process::spawn(command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log));
         until("a server to listen", 90, async || {
