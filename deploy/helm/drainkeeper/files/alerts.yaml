@@ -1,4 +1,4 @@
-# Every replica reports the same sessions and drains, so those are taken by max and not by sum.
+# Every replica reports the same sessions and drains, so these rules take their max and not their sum.
 groups:
   - name: drainkeeper
     rules:
@@ -8,14 +8,22 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: No drainkeeper replica is serving.
-          description: Sessions are routed by hash alone, and terminating pods are let go after two quiet minutes.
+          description: Proxies route by their cache or their hash, and terminating pods are let go after two quiet minutes.
       - alert: DrainkeeperStoreFailing
         expr: max(drainkeeper_store_failed) == 1
         for: 2m
         labels: { severity: critical }
         annotations:
           summary: A drainkeeper replica cannot write to its store.
-          description: New sessions are known to one replica only, and drains wait. Its log has the cause.
+          description: The store is away or full, so new sessions are kept only in memory. The replica's log has the cause.
+      # A brief fault is shown for one minute, so only one that lasts or recurs fires this.
+      - alert: DrainkeeperFault
+        expr: max by (kind) (drainkeeper_fault) == 1
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: A drainkeeper replica has the fault {{ $labels.kind }}.
+          description: That replica's log says what it means, and docs/operations.md says how it heals.
       - alert: DrainkeeperReplicasSplit
         expr: min(drainkeeper_replicas) < count(drainkeeper_replicas)
         for: 5m
@@ -43,7 +51,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: New sessions are being served unpinned.
-          description: A Service has reached maxSessions or maxStreams, or its ids are longer than 4,096 bytes.
+          description: A Service has reached maxSessions or maxStreams, memory is short, or ids are longer than 4,096 bytes.
       - alert: DrainkeeperRequestsMissOwner
         expr: >-
           sum(rate(drainkeeper_requests_landed_elsewhere_total[5m]))
@@ -52,7 +60,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: More than 1% of pinned requests are answered by another pod.
-          description: Most often a weighted route without across-subsets. Run `drainkeeper doctor`.
+          description: A proxy lacks the owner among its endpoints. Run `drainkeeper doctor`.
       - alert: DrainkeeperNodeGateOverdue
         expr: max(drainkeeper_node_gate_nodes_overdue) > 0
         labels: { severity: warning }
