@@ -10,9 +10,10 @@ imagePullSecrets: []
 maxDrainCeiling: 24h
 # How long a routing change may take to reach the last proxy. No pod is released sooner.
 settle: 2s
-# Past this many sessions in one Service, new ones are served unpinned.
+# The most sessions of one Service. Past that, new sessions replace dormant or unreturned ones, or are served unpinned.
 maxSessions: 1000000
-# Past this many open requests to one Service, on one replica, new ones are routed but not followed.
+# The most open requests that one replica follows for one Service. Past that, it still routes established sessions, but
+# serves new sessions unpinned.
 maxStreams: 100000
 clusterDomain: cluster.local
 logLevel: info
@@ -22,17 +23,18 @@ cache:
   enabled: true
 
 ha:
-  # Several replicas on a Valkey. When false, one replica with an embedded store.
+  # When true, several replicas share a Valkey. When false, one replica keeps its store in a file.
   enabled: true
   replicas: 2
 
 valkey:
-  # Your own Valkey or Redis, 6.2 or later; docs/store.md has the forms. When empty, the chart runs one.
+  # The URL of your own Valkey, or Redis 6.2 or later; docs/store.md has the forms. When empty, the chart runs a Valkey.
   url: ""
-  # A Secret with the key `password`, and `sentinel-password` if the Sentinels ask for one.
+  # The name of a Secret with the key `password`, and `sentinel-password` if the Sentinels ask for one.
   passwordSecret: ""
-  # A Secret with the key `ca.crt`. A rediss:// URL needs it, since the image has no roots of its own.
+  # The name of a Secret with the key `ca.crt`. A rediss:// URL needs it, since the image has no roots of its own.
   caSecret: ""
+  # The image of the chart's own Valkey. The cluster must be able to pull it, or no replica becomes ready.
   image:
     repository: valkey/valkey
     tag: "8.1"
@@ -48,8 +50,9 @@ api:
 
 networkPolicy:
   enabled: true
-  # NetworkPolicy peers. Empty for any.
+  # The NetworkPolicy peers that may read the metrics. When empty, any may.
   metricsFrom: []
+  # The NetworkPolicy peers that may connect as plain Envoys.
   plainEnvoyFrom:
     - namespaceSelector: {}
       podSelector: { matchLabels: { drainkeeper.io/proxy: "true" } }
@@ -58,18 +61,19 @@ istio:
   # When true, drainkeeper uses Istio if and when it finds one.
   enabled: true
   rootNamespace: istio-system
-  # The namespaces whose sidecars and gateways keep sessions; empty for the whole mesh.
+  # The namespaces whose sidecars and gateways keep sessions on their pods. When empty, the whole mesh does.
   # Adding or removing one cuts the long streams of its proxies, once.
   namespaces: []
 
 plainEnvoy:
-  # Serves xDS and ext_proc on port 7071, in plain text and to any caller that networkPolicy.plainEnvoyFrom lets in.
+  # When true, the coordinator serves xDS and ext_proc on port 7071. It does so in plain text, to any caller that
+  # networkPolicy.plainEnvoyFrom lets in.
   enabled: false
 
 webhook:
-  # Pods here never get the hook.
+  # Pods in these namespaces never get the hook.
   excludedNamespaces: [kube-system]
-  # Users whose evictions drainkeeper.io/outlast-evictions lengthens, besides those whose name ends in
+  # drainkeeper.io/outlast-evictions lengthens the evictions of these users, and of any whose name ends in
   # cluster-autoscaler. For example: system:serviceaccount:kube-system:descheduler.
   outlastEvictionsBy: []
 
@@ -81,14 +85,15 @@ persistence:
   storageClass: ""
 
 monitoring:
-  # For the Prometheus Operator: a ServiceMonitor and a PrometheusRule, with these labels.
+  # These add a ServiceMonitor and a PrometheusRule for the Prometheus Operator, with the labels below.
   serviceMonitor: false
   alerts: false
   labels: {}
-  # A ConfigMap that Grafana's sidecar picks up.
+  # This adds a dashboard in a ConfigMap, which Grafana's sidecar picks up.
   dashboard: false
 
-# Unless you set limits.memory, it is 1Gi plus 2Ki for each of maxSessions, or twice requests.memory if that is more.
+# The coordinator's resources. Unless you set limits.memory, the limit is 1Gi plus 2Ki for each of maxSessions, or twice
+# requests.memory if that is more.
 # Near the limit, new sessions are served unpinned. `resources: null` sets no request and no limit.
 resources:
   requests: { cpu: 100m, memory: 128Mi }
@@ -97,15 +102,16 @@ nodeSelector: {}
 tolerations: []
 podAnnotations: {}
 
-# The rest of a pod's life. Each module is off until enabled, and has only its own RBAC.
+# The lifecycle modules. Each is off until you enable it, and its RBAC rules are added only then.
 jobs:
-  # Sidecars end when the work has, in pods and namespaces labelled drainkeeper.io/finish-sidecars.
+  # Ends a pod's sidecars when its work has ended, in pods and namespaces labelled drainkeeper.io/finish-sidecars.
   enabled: false
   # Whether sidecars are made native: true, false, or auto for Kubernetes 1.33 and later.
   nativeSidecars: auto
 startup:
-  # The annotations drainkeeper.io/wait-for and drainkeeper.io/post-start.
+  # Turns on the annotations drainkeeper.io/wait-for and drainkeeper.io/post-start.
   enabled: false
+  # Whether a classic proxy may be made native: true, false, or auto for Kubernetes 1.33 and later.
   nativeSidecars: auto
 nodeGate:
   # A node takes pods only while these DaemonSets, each NAMESPACE/NAME, are ready on it.
@@ -114,9 +120,9 @@ nodeGate:
   # A node that is gated for longer raises an Event and a metric.
   warnAfter: 5m
 restartGuard:
-  # The annotation drainkeeper.io/restart-unless.
+  # Turns on the annotation drainkeeper.io/restart-unless.
   enabled: false
-  # Only say, in Events, what would be stopped.
+  # When true, the guard stops nothing, and only says in Events what it would stop.
   dryRun: false
   # CEL conditions that the annotation can name. One called security-denial replaces the built-in one.
   conditions: {}

@@ -1,4 +1,4 @@
-{{/* Objects have fixed names: a cluster has one drainkeeper. */}}
+{{/* Objects have fixed names, since a cluster has only one drainkeeper. */}}
 
 {{- define "drainkeeper.labels" -}}
 app.kubernetes.io/name: drainkeeper
@@ -37,7 +37,7 @@ priorityClassName: {{ quote . }}
 {{- with .Values.nodeSelector }}
 nodeSelector: {{ toJson . }}
 {{- end }}
-{{- /* Also with the node gate off: the pods that remove its taints must find a node when every node has one. */}}
+{{- /* Pods tolerate the taint even with the node gate off, since those that remove it must start when every node has it. */}}
 {{- $gate := dict "key" (include "drainkeeper.nodeGate.taint" .) "operator" "Exists" "effect" "NoSchedule" }}
 tolerations: {{ append (.Values.tolerations | default list) $gate | toJson }}
 {{- end }}

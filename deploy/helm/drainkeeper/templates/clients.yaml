@@ -1,4 +1,4 @@
-{{- /* What the drainkeeper command needs to reach the API. What it may do there is decided per namespace. */}}
+{{- /* These rights let the drainkeeper command reach the API. The user's rights in each namespace decide what it may do there. */}}
 {{- with .Values.api.clients }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -6,12 +6,12 @@ metadata:
   name: drainkeeper-client
   labels: {{- include "drainkeeper.labels" $ | nindent 4 }}
 rules:
-  # To find the coordinator's namespace.
+  # The command reads this to find the coordinator's namespace.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [drainkeeper]
     verbs: [get]
-  # To have the API server vouch for the caller. This gives no right to approve or sign one.
+  # The command makes a request so that the API server vouches for the user. It may not approve or sign one.
   - { apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create] }
 ---
 apiVersion: rbac.authorization.k8s.io/v1

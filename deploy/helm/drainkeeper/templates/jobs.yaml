@@ -11,7 +11,7 @@
 - name: {{ $labelled }}.jobs.drainkeeper.io
   admissionReviewVersions: [v1]
   sideEffects: None
-  # The controller ends the sidecars of a pod that missed this.
+  # The controller ends the sidecars of a pod that missed this webhook.
   failurePolicy: Ignore
   timeoutSeconds: 3
   reinvocationPolicy: IfNeeded

@@ -11,15 +11,15 @@ metadata:
   name: drainkeeper
   labels: {{- include "drainkeeper.labels" . | nindent 4 }}
 rules:
-  # patch: the label that takes a pod out of the balancer, its deletion cost, and the mark for cluster-autoscaler.
+  # The coordinator patches a pod's draining label, its deletion cost, and its annotation for cluster-autoscaler.
   - { apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch] }
-  # patch: the label that has istiod keep terminating pods. create and delete: the mirror.
+  # The coordinator patches in the label that has istiod keep terminating pods, and creates and deletes mirrors.
   - { apiGroups: [""], resources: [services], verbs: [get, list, watch, patch, create, delete] }
   - { apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, patch, create, delete] }
   - { apiGroups: [events.k8s.io], resources: [events], verbs: [create] }
-  # To learn which pod a hook speaks for.
+  # A token review tells the coordinator which pod a hook speaks for.
   - { apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create] }
-  # To learn who calls the API, and what they may do.
+  # These tell the coordinator who calls the API, and what they may do.
   - { apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [get, delete] }
   - { apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create] }
   - apiGroups: [admissionregistration.k8s.io]
@@ -32,7 +32,7 @@ rules:
   - { apiGroups: [gateway.networking.k8s.io], resources: [httproutes, grpcroutes], verbs: [list, watch] }
   - { apiGroups: [networking.k8s.io], resources: [ingresses], verbs: [list, watch] }
   {{- end }}
-  # With istio.enabled false, these only let it take back what it made before.
+  # With istio.enabled false, these only let the coordinator remove what it made before.
   - { apiGroups: [networking.istio.io], resources: [envoyfilters], verbs: [list] }
   - apiGroups: [networking.istio.io]
     resources: [envoyfilters]

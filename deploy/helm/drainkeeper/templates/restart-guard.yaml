@@ -14,7 +14,7 @@
 - name: restarts.drainkeeper.io
   admissionReviewVersions: [v1]
   sideEffects: None
-  # With drainkeeper down, pods are made and restarted as without it.
+  # While drainkeeper is down, pods are made and restarted as they would be without it.
   failurePolicy: Ignore
   timeoutSeconds: 3
   clientConfig:
@@ -43,13 +43,13 @@ metadata:
   name: drainkeeper-restart-guard
   labels: {{- include "drainkeeper.labels" . | nindent 4 }}
 rules:
-  # patch: the deadline that fails a pod, its cause, and its recent failures.
+  # The guard patches a pod with the deadline that fails it, the cause, and its recent failures.
   - { apiGroups: [""], resources: [pods], verbs: [list, watch, patch] }
-  # patch: the label and the annotation that record a stop.
+  # The guard patches an owner with the label and the annotation that record a stop.
   - { apiGroups: [""], resources: [replicationcontrollers], verbs: [get, list, watch, patch] }
   - { apiGroups: [apps], resources: [replicasets, statefulsets, daemonsets], verbs: [get, list, watch, patch] }
   - { apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, patch] }
-  # To find the top-level owner, and to see that a Deployment has moved on.
+  # The guard reads these to find the top owner, and to see that a Deployment has a newer ReplicaSet.
   - { apiGroups: [apps], resources: [deployments], verbs: [get] }
   - { apiGroups: [batch], resources: [cronjobs], verbs: [get] }
 ---

@@ -9,7 +9,7 @@
 - name: startup.drainkeeper.io
   admissionReviewVersions: [v1]
   sideEffects: None
-  # A pod that misses this starts as it would without drainkeeper, and gets an Event.
+  # A pod that misses this webhook starts as it would without drainkeeper, and gets an Event.
   failurePolicy: Ignore
   timeoutSeconds: 3
   reinvocationPolicy: IfNeeded
@@ -36,7 +36,7 @@ metadata:
   name: drainkeeper-startup
   labels: {{- include "drainkeeper.labels" . | nindent 4 }}
 rules:
-  # To tell a new pod, in an Event, that an annotation has no effect.
+  # The module watches pods to publish an Event when an annotation has no effect.
   - { apiGroups: [""], resources: [pods], verbs: [list, watch] }
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -41,7 +41,7 @@ metadata:
   namespace: {{ $root.Release.Namespace }}
   {{- include "drainkeeper.cleanUpMetadata" . | nindent 2 }}
     helm.sh/hook-weight: "1"
-    # Helm 3.18 and later show what it says, such as the drains that it cuts.
+    # Helm 3.18 and later show the Job's output, such as the drains that it cuts.
     helm.sh/hook-output-log-policy: hook-succeeded,hook-failed
 spec:
   backoffLimit: 3

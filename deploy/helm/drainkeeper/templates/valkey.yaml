@@ -1,5 +1,5 @@
 {{- if and .Values.ha.enabled (not .Values.valkey.url) }}
-{{- /* It may lose everything at any time: the replicas refill it. */}}
+{{- /* This Valkey may lose everything at any time, since the replicas refill it. */}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -8,7 +8,7 @@ metadata:
   labels: {{- include "drainkeeper.labels" . | nindent 4 }}
 spec:
   replicas: 1
-  # Two at once would each have half of the replicas.
+  # If two Valkey pods ran at once, each would get half of the replicas.
   strategy: { type: Recreate }
   selector:
     matchLabels: {{- include "drainkeeper.valkey" . | nindent 6 }}
@@ -39,7 +39,7 @@ spec:
             - /data
             {{- end }}
           env:
-            # The coordinator writes it, so on a first install this pod waits a few seconds.
+            # The coordinator writes the password, so on a first install this pod waits a few seconds.
             - name: PASSWORD
               valueFrom: { secretKeyRef: { name: drainkeeper-authority, key: store-password } }
           ports:

@@ -11,7 +11,7 @@ webhooks:
     # A pod without the hook is better than no pod.
     failurePolicy: Ignore
     timeoutSeconds: 3
-    # Called again after Istio has added its proxy.
+    # The API server calls this webhook again after Istio has added its proxy.
     reinvocationPolicy: IfNeeded
     clientConfig:
       service: { name: drainkeeper, namespace: {{ .Release.Namespace }}, port: 8443, path: /admit/pods }
@@ -25,7 +25,7 @@ webhooks:
       matchExpressions:
         - { key: kubernetes.io/metadata.name, operator: NotIn, values: {{ toJson . }} }
     {{- end }}
-  {{- /* The coordinator tells the listed users by the path, so a change to the list restarts nothing. */}}
+  {{- /* The coordinator recognises the listed users by the webhook's path, so a change to the list restarts nothing. */}}
   {{- $listed := .Values.webhook.outlastEvictionsBy | default list }}
   {{- $isListed := printf "request.userInfo.username in %s" (toJson $listed) }}
   {{- $routes := list (dict "name" "evictions" "path" "/admit/evictions" "users" (printf "!(%s)" $isListed)) }}
@@ -35,7 +35,7 @@ webhooks:
   {{- range $routes }}
   - name: {{ .name }}.drainkeeper.io
     admissionReviewVersions: [v1]
-    # It publishes an Event.
+    # This webhook publishes an Event.
     sideEffects: NoneOnDryRun
     failurePolicy: Ignore
     timeoutSeconds: 3
