@@ -13,9 +13,10 @@ async fn rig_with(flag: &str) -> Rig {
 }
 
 #[tokio::test]
-async fn past_the_limit_on_sessions_new_ones_are_served_unpinned_and_none_is_evicted() {
+async fn past_the_limit_on_sessions_new_ones_are_served_unpinned_and_no_returned_one_is_evicted() {
     let rig = rig_with("--max-sessions=20").await;
     let pinned = Session::open_many(&rig.client, Kind::MintedHeader, 20).await;
+    assert_eq!(count_broken(&rig.client, &pinned).await, 0);
     let hashed = Session::open_many(&rig.client, Kind::Header, 10).await;
     assert_eq!((rig.sessions().await, rig.metric(0, "sessions_over_limit").await), (20, Some(10)));
     assert_eq!(count_broken(&rig.client, &[pinned, hashed].concat()).await, 0);

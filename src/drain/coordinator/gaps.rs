@@ -22,10 +22,13 @@ impl Coordinator {
     pub fn note_gap(&mut self, since: Time, now: Time) {
         self.touch_all(now);
         self.scopes.note_gap(now);
-        // A session that no longer held its pod may have been taken up again.
+        // A session that holds its pod briefly, or not at all, may have been taken up again.
         let has_idle_sessions = |pod: &Pod| {
-            let states = [State::Unreturned, State::Offered, State::Lapsed, State::Dormant, State::Ending];
-            self.topology.services_of(pod).any(|service| service.table.count_in(&pod.spec().uid, &states) > 0)
+            self.topology.services_of(pod).any(|service| {
+                let has = |states: &[State]| service.table.count_in(&pod.spec().uid, states) > 0;
+                has(&[State::Offered, State::Lapsed, State::Dormant, State::Ending])
+                    || (service.spec.settings.unreturned_timeout().is_some() && has(&[State::Unreturned]))
+            })
         };
         let exposed = self.pods_where(|pod| {
             drains::is_exposed_to_gap(&pod.record, since, self.policy.settle) || has_idle_sessions(pod)

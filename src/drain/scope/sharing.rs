@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::SessionScope;
 use crate::drain::output::Change;
 use crate::drain::record::{Record, Removal, RemovalCause};
+use crate::session::ending::Ending;
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::slot::Slot;
 use crate::session::table::{IdRecord, KeyMap, MarkKind, Pin, Stale, Standing, State};
@@ -221,7 +222,9 @@ impl SessionScope<'_> {
         if ours.mark.kind == MarkKind::Dormant {
             return;
         }
-        if was_used_lately && was_current {
+        // That release takes a reset of its call for the end of a stream, and an upgrade resets those calls.
+        let may_be_reset = self.settings().schemes().iter().any(|it| it.ended_by.contains(&Ending::StreamClose));
+        if was_used_lately && was_current && !may_be_reset {
             self.end_session(key, now);
         } else if now < ours.pin.last_used + ours.pin.standing.lifetime(idle) {
             self.publish(key);
