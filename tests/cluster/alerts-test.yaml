@@ -20,6 +20,7 @@ tests:
       - { series: drainkeeper_store_failed, values: 1+0x60 }
       - { series: drainkeeper_sessions_lost_total, values: 0+1x60 }
       - { series: drainkeeper_pods_unprotected, values: 2+0x60 }
+      - { series: 'drainkeeper_fault{kind="store_full"}', values: 1+0x60 }
       - { series: drainkeeper_sessions_over_limit_total, values: 0+5x60 }
       - { series: drainkeeper_requests_unfollowed_total, values: 0+0x60 }
       - { series: 'drainkeeper_requests_total{route="pinned"}', values: 0+1000x60 }
@@ -29,7 +30,7 @@ tests:
     promql_expr_test:
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 50m
-        exp_samples: [{ labels: "{}", value: 8 }]
+        exp_samples: [{ labels: "{}", value: 9 }]
   - interval: 1m
     input_series:
       - { series: up, values: 0+0x10 }
