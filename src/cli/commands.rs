@@ -10,7 +10,7 @@ use super::progress::Progress;
 use super::{Format, PodArgs, View, render, say};
 use crate::server::proto::drain::Phase;
 use crate::server::proto::{
-    Drain, EndSessionRequest, ListDrainsRequest, ListDrainsResponse, ListServicesRequest, ListSessionsRequest,
+    Drain, EndSessionRequest, Fault, ListDrainsRequest, ListDrainsResponse, ListServicesRequest, ListSessionsRequest,
     PodRequest,
 };
 use crate::store::keeper::now;
@@ -118,6 +118,8 @@ struct Watch {
     connection: Connection,
     filter: ListDrainsRequest,
     stream: Option<Streaming<ListDrainsResponse>>,
+    /// The faults that have been printed, and still last.
+    faults: Vec<Fault>,
 }
 
 enum Seen {
@@ -130,7 +132,7 @@ enum Seen {
 impl Watch {
     async fn open(mut client: Client, connection: Connection, filter: ListDrainsRequest) -> anyhow::Result<Self> {
         let stream = Some(client.watch_drains(filter.clone()).await.map_err(explain)?.into_inner());
-        Ok(Self { client, connection, filter, stream })
+        Ok(Self { client, connection, filter, stream, faults: Vec::new() })
     }
 
     async fn next(&mut self) -> Seen {
@@ -145,7 +147,13 @@ impl Watch {
             return Seen::Outage;
         };
         match tokio::time::timeout(Duration::from_secs(1), stream.message()).await {
-            Ok(Ok(Some(list))) => Seen::Drains(list.drains),
+            Ok(Ok(Some(list))) => {
+                for fault in list.faults.iter().filter(|fault| !self.faults.contains(fault)) {
+                    eprintln!("drainkeeper: {}", fault.description);
+                }
+                self.faults = list.faults;
+                Seen::Drains(list.drains)
+            }
             Ok(_) => {
                 eprintln!("drainkeeper: lost the coordinator; reconnecting");
                 self.stream = None;
