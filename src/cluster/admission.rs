@@ -14,6 +14,7 @@ use super::index::{Index, SharedIndex};
 use super::inject::{Injector, Purpose, can_take_hook};
 use super::service::{is_labelled, read_settings};
 use super::{Labels, PREFIX};
+use crate::session::settings::ALL_KEYS;
 
 /// The API server's own limit on a request, and room for the review around it.
 pub const MAX_REVIEW_BYTES: usize = 4 << 20;
@@ -50,7 +51,7 @@ fn admit_pod(request: &Request, index: &Index, injector: &Injector) -> Response 
         // Until its Service comes, the pod's own annotations are all that says how long it may need.
         Ok(true) if purposes.is_empty() => {
             let (settings, errors) = read_settings(&map("annotations"));
-            let errors = errors.iter().filter(|error| crate::session::settings::KEYS.contains(&error.key.as_str()));
+            let errors = errors.iter().filter(|error| ALL_KEYS.contains(&error.key.as_str()));
             warnings.extend(errors.map(|error| format!("annotation {PREFIX}{error}")));
             purposes.push(Purpose { settings, service: None });
         }
