@@ -76,12 +76,16 @@ impl Patient<'_> {
         let bare: Vec<&str> =
             self.service.pods.iter().filter(|pod| pod.unprotected && !pod.draining).map(|pod| &*pod.name).collect();
         if !bare.is_empty() {
-            let owners = ["deployments", "statefulsets"]
-                .into_iter()
-                .flat_map(|kind| self.workloads(kind).map(move |it| format!("{kind}/{}", name_of(it).name)));
-            let fix = match owners.collect::<Vec<_>>().join(" ") {
-                owners if owners.is_empty() => "make the pods again, at a quiet time".into(),
-                owners => format!("at a quiet time: kubectl -n {} rollout restart {owners}", self.name.namespace),
+            let namespace = &self.name.namespace;
+            let protected = |it| format!("drainkeeper restart -n {namespace} deployment/{}", name_of(it).name);
+            let unprotected = |it| {
+                format!("at a quiet time: kubectl -n {namespace} rollout restart statefulset/{}", name_of(it).name)
+            };
+            let fixes =
+                self.workloads("deployments").map(protected).chain(self.workloads("statefulsets").map(unprotected));
+            let fix = match fixes.collect::<Vec<_>>().join("; ") {
+                fixes if fixes.is_empty() => "make the pods again, at a quiet time".into(),
+                fixes => fixes,
             };
             findings.add(
                 Error,
