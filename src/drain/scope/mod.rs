@@ -1,6 +1,7 @@
 //! One table of sessions and the requests that are open against it. It reads the topology and the peers, and writes
 //! neither.
 
+mod adoption;
 mod cookies;
 mod ending;
 mod first_requests;
