@@ -2,6 +2,7 @@
 
 use cookie::{Cookie, SameSite};
 
+use super::cookie_date::unix_seconds;
 use super::id::SessionId;
 use super::message::Headers;
 use super::slot::Slot;
@@ -23,9 +24,9 @@ pub(crate) struct SetCookie {
 pub(crate) fn set_cookies(name: &str, request: &Headers, response: &Headers, now: Time) -> Vec<SetCookie> {
     let mut jar: Vec<SetCookie> = Vec::new();
     let host = request.host().to_ascii_lowercase();
-    let cookies = response.all("set-cookie").filter_map(|field| Cookie::parse(field).ok());
-    for cookie in cookies.filter(|cookie| cookie.name() == name) {
-        let value = SessionId::new(cookie.value()).filter(|_| !has_expired(&cookie, now));
+    let cookies = response.all("set-cookie").filter_map(|field| Some((field, Cookie::parse(field).ok()?)));
+    for (field, cookie) in cookies.filter(|(_, cookie)| cookie.name() == name) {
+        let value = SessionId::new(cookie.value()).filter(|_| !has_expired(field, &cookie, now));
         // A client that is not a browser may still send a cookie that a browser refuses, so only its removal is void.
         if value.is_none() && is_refused(&cookie) {
             continue;
@@ -53,12 +54,13 @@ fn is_refused(cookie: &Cookie<'_>) -> bool {
         || (is_for_host && (cookie.domain().is_some() || cookie.path() != Some("/")))
 }
 
-fn has_expired(cookie: &Cookie<'_>, now: Time) -> bool {
-    match (cookie.max_age(), cookie.expires_datetime()) {
-        (Some(age), _) => !age.is_positive(),
-        (None, Some(at)) => at.unix_timestamp() <= (now.0 / 1000) as i64,
-        (None, None) => false,
+fn has_expired(field: &str, cookie: &Cookie<'_>, now: Time) -> bool {
+    if let Some(age) = cookie.max_age() {
+        return !age.is_positive();
     }
+    let attributes = field.split(';').skip(1).filter_map(|attribute| attribute.split_once('='));
+    let dates = attributes.filter(|(name, _)| name.trim().eq_ignore_ascii_case("expires"));
+    dates.filter_map(|(_, date)| unix_seconds(date)).last().is_some_and(|at| at <= (now.0 / 1000) as i64)
 }
 
 /// The path of a cookie that names none: the directory of the request's.
@@ -67,8 +69,7 @@ fn default_path(path: &str) -> &str {
 }
 
 fn path_is_within(path: &str, scope: &str) -> bool {
-    let rest = path.strip_prefix(scope.trim_end_matches('/'));
-    rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(['/', ';']))
+    path.strip_prefix(scope).is_some_and(|rest| scope.ends_with('/') || rest.is_empty() || rest.starts_with(['/', ';']))
 }
 
 #[cfg(test)]
@@ -110,5 +111,6 @@ mod tests {
         let is_in_scope = |field| jar("s", &[field])[0].is_in_scope;
         assert!(is_in_scope("s=a; Domain=example.com; Path=/"));
         assert!(!is_in_scope("s=a; Domain=ample.com") && !is_in_scope("s=a; Path=/ap"));
+        assert!(is_in_scope("s=a; Path=/app/") && !is_in_scope("s=a; Path=/app/page/"));
     }
 }

@@ -3,6 +3,7 @@
 pub mod body;
 pub mod carrier;
 pub(crate) mod claim;
+mod cookie_date;
 mod cookies;
 pub mod ending;
 mod entry;
