@@ -80,6 +80,7 @@ pub(super) struct CarriedSession {
     pub owner: PodUid,
     /// Nothing had replaced the id.
     pub was_current: bool,
+    pub was_dormant: bool,
 }
 
 impl Exchange {
@@ -134,6 +135,25 @@ impl Exchange {
         pod: &'a PodUid,
     ) -> impl Iterator<Item = (&'a CarriedId, &'a CarriedSession)> + Clone {
         self.ids.iter().filter_map(move |id| Some((id, id.session.as_ref().filter(|session| session.owner == *pod)?)))
+    }
+
+    /// Whether the request carried an id of `session` to its pod, or the response has handed one out already.
+    pub(super) fn is_of(&self, session: SessionKey, pod: &PodUid) -> bool {
+        self.opened.iter().any(|(opened, _)| *opened == session) || self.ids_on(pod).any(|(_, it)| it.key == session)
+    }
+
+    /// A slow answer can put a cookie back into the jar after a logout. Beside another session's cookie of that name, it
+    /// must neither route the request nor come back to life.
+    pub(super) fn drop_leftover_cookies(&mut self) {
+        let is_leftover = |id: &CarriedId| {
+            let (own, name) = (id.session.as_ref().filter(|session| session.was_dormant)?, id.used.cookie_name()?);
+            let namesakes = self.ids.iter().filter(|other| other.used.known && other.used.cookie_name() == Some(name));
+            let best =
+                namesakes.filter_map(|other| other.session.as_ref()).min_by_key(|session| session.was_dormant)?;
+            (best.key != own.key).then_some(id.key)
+        };
+        let leftovers: Vec<SessionKey> = self.ids.iter().filter_map(is_leftover).collect();
+        self.ids.retain(|id| !leftovers.contains(&id.key));
     }
 
     /// Whether `id` is a cookie, and the request has no other of that name.

@@ -48,6 +48,15 @@ impl Carrier {
         !matches!(self, Self::Header(_) | Self::Cookie(_))
     }
 
+    /// Whether the request has this header or query parameter. A proxy hashes even an empty one.
+    pub(crate) fn is_present(&self, request: &Headers) -> bool {
+        match self {
+            Self::Header(name) => request.first(name).is_some(),
+            Self::Query(name) => request.query(name).next().is_some(),
+            _ => false,
+        }
+    }
+
     /// Whether it stands for the body or the caller's address, and is no header that a proxy could read.
     pub(crate) fn is_synthetic(&self) -> bool {
         matches!(self, Self::Header(name) if name == BODY_HEADER || name == SOURCE_HEADER)

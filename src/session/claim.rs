@@ -37,6 +37,12 @@ impl Used {
         })
     }
 
+    /// Whether it is a credential, sent to a route that `minted-in` names to get an id in return.
+    pub(crate) fn is_login_credential(&self, request: &Headers) -> bool {
+        self.is_in_header(AUTHORIZATION)
+            && self.scheme.minted_in.iter().any(|source| source.names_a_path() && source.applies_to(request))
+    }
+
     pub(crate) fn cookie_name(&self) -> Option<&str> {
         if let Some(Carrier::Cookie(name)) = &self.carrier { Some(name) } else { None }
     }
@@ -86,16 +92,29 @@ impl Candidates {
             if let Some(Match { id: Some(id) }) = end {
                 found.ids.clear();
                 found.add(settings, Candidate { id, token: None, used: used(None) });
+                found.add_sticky_cookie(settings, request);
                 return found;
             }
             for carrier in &scheme.carriers {
-                for id in carrier.ids(request) {
+                let ids = carrier.ids(request);
+                found.has_placeholder |= ids.is_empty() && carrier.is_present(request);
+                for id in ids {
                     let token = token_of(carrier, &id, request);
                     found.add(settings, Candidate { id, token, used: used(Some(carrier.clone())) });
                 }
             }
         }
         found
+    }
+
+    /// Our own cookie says which pod's id the request means, since two pods may mint the same one.
+    fn add_sticky_cookie(&mut self, settings: &Settings, request: &Headers) {
+        let Some(carrier) = settings.sticky_cookie().map(|name| Carrier::Cookie(name.into())) else { return };
+        let Some(scheme) = settings.schemes().iter().find(|scheme| scheme.carriers.contains(&carrier)) else { return };
+        for id in carrier.ids(request) {
+            let used = Used { scheme: scheme.clone(), carrier: Some(carrier.clone()), ends: false, known: false };
+            self.add(settings, Candidate { id, token: None, used });
+        }
     }
 
     fn add(&mut self, settings: &Settings, candidate: Candidate) {

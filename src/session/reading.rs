@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::carrier::{BODY_HEADER, Carrier, SOURCE_HEADER, header_values};
-use super::claim::Used;
+use super::claim::{AUTHORIZATION, Used};
 use super::cookies::{SetCookie, set_cookies};
 use super::ending::Ending;
 use super::id::SessionId;
@@ -80,7 +80,7 @@ impl Mint {
         match &self.via {
             // Two headers or cookies may hold two unrelated sessions, but an id in the URL stands in for either.
             Via::Carrier { carrier, is_in_scope } => *is_in_scope && (sent == carrier || sent.is_in_url()),
-            Via::Source(place) => !used.is_in_header(BODY_HEADER) && used.is_replaced_from(place),
+            Via::Source(place) => !self.may_be_for_another_carrier(used) && used.is_replaced_from(place),
         }
     }
 
@@ -92,6 +92,15 @@ impl Mint {
             Via::Source(_) => true,
         };
         is_for_url && used.carrier.as_ref().is_none_or(Carrier::is_in_url)
+    }
+
+    /// A client that names its session in a header or a body may get the id of a query or a job, for use beside it.
+    fn may_be_for_another_carrier(&self, used: &Used) -> bool {
+        match &used.carrier {
+            Some(Carrier::Header(name)) if name == BODY_HEADER => self.scheme.carriers.len() > 1,
+            Some(Carrier::Header(name)) => name != AUTHORIZATION && self.scheme.carriers.iter().any(Carrier::is_in_url),
+            _ => false,
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::SessionScope;
 use super::writing::NewSession;
-use crate::drain::exchange::{CarriedId, Exchange};
+use crate::drain::exchange::{CarriedId, CarriedSession, Exchange};
 use crate::drain::topology::Pod;
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::reading::{Mint, Reading};
@@ -40,6 +40,11 @@ impl<'a> SessionScope<'a> {
             Some((session, _)) if self.served_session(key, now).is_some() => session,
             _ if self.adopt(exchange, id, reading, pod, now) => {
                 exchange.adopted_at = Some(now);
+                // Only this client has our cookie, so what the response mints joins it.
+                for id in exchange.ids.iter_mut().filter(|id| id.key == key && self.is_sticky(&id.used)) {
+                    id.session =
+                        Some(CarriedSession { key, owner: pod.clone(), was_current: true, was_dormant: false });
+                }
                 return self.keep_open(exchange, key, key);
             }
             _ => return,
@@ -53,7 +58,9 @@ impl<'a> SessionScope<'a> {
         let repeat = reading.mints.iter().find(|mint| self.common.key.hash(&mint.id) == id.key);
         let is_gone =
             reading.says_gone(&exchange.request, &id.used) || (repeat.is_none() && reading.may_clear(&id.used));
-        if id.used.ends || reading.is_logout(&id.used) || is_gone || self.is_replaced(exchange, id, reading) {
+        // Many may log in with one credential at once, and would keep it pinned before any body had replaced it.
+        let is_replaced = self.is_replaced(exchange, id, reading) || id.used.is_login_credential(&exchange.request);
+        if id.used.ends || reading.is_logout(&id.used) || is_gone || is_replaced {
             return false;
         }
         let slot = repeat.map(|mint| mint.slot).filter(|slot| slot.is_cookie());

@@ -1,12 +1,12 @@
 //! Ends sessions: by a logout, by a status that says the pod lacks them, by a cleared cookie, or by an operator.
 
 use super::SessionScope;
-use crate::drain::exchange::{CarriedId, CarriedSession, Exchange};
+use crate::drain::exchange::{CarriedId, Exchange};
 use crate::drain::record::RemovalCause;
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::reading::{Clear, Reading};
 use crate::session::slot::Slot;
-use crate::session::table::Origin;
+use crate::session::table::IdRecord;
 use crate::session::time::Time;
 
 impl SessionScope<'_> {
@@ -29,12 +29,12 @@ impl SessionScope<'_> {
             return false;
         }
         // One request ends one of the application's sessions. Another id beside it may be a credential that many share.
-        let over = exchange.ids_on(pod).filter(|(id, session)| is_over(id) && self.speaks_for_session(id, session));
-        let (ours, theirs): (Vec<_>, Vec<_>) = over.map(|(id, _)| id).partition(|id| self.is_sticky(&id.used));
-        let is_personal =
-            |id: &CarriedId| self.table.record(id.key).is_some_and(|record| self.is_personal(id, &record.id));
-        let subject = theirs.into_iter().min_by_key(|id| !is_personal(id));
-        subject.into_iter().chain(ours).for_each(|id| _ = self.end_session(id.key, now));
+        let over = exchange.ids.iter().filter(|id| is_over(id));
+        let over = over.filter_map(|id| Some((id, self.record_on(exchange, id, pod)?)));
+        let over = over.filter(|(id, record)| self.can_end(exchange, id, record));
+        let (ours, theirs): (Vec<_>, Vec<_>) = over.partition(|(id, _)| self.is_sticky(&id.used));
+        let subject = theirs.into_iter().min_by_key(|(id, record)| !self.is_personal(id, &record.id));
+        subject.into_iter().chain(ours).for_each(|(_, record)| _ = self.end_session(record.session, now));
         true
     }
 
@@ -43,7 +43,8 @@ impl SessionScope<'_> {
         let mut affected = Vec::new();
         for clear in &reading.clears {
             for (id, session) in exchange.ids_on(pod) {
-                if self.speaks_for_session(id, session) && self.clear_cookie(exchange, clear, id, session.key, now) {
+                let is_own = self.record_on(exchange, id, pod).is_some() && !self.may_be_anothers(exchange, id);
+                if is_own && self.clear_cookie(exchange, clear, id, session.key, now) {
                     affected.push(session.key);
                 }
             }
@@ -78,12 +79,22 @@ impl SessionScope<'_> {
         is_unseen && is_that_cookie
     }
 
-    /// Whether the client that carries this id must be the session's own, and not one that has a stale or shared id.
-    fn speaks_for_session(&self, carried: &CarriedId, session: &CarriedSession) -> bool {
-        self.table.record(carried.key).is_some_and(|record| {
-            record.pin.owner == session.owner
-                && record.id.origin != Origin::Shared
-                && (session.was_current || self.is_personal(carried, &record.id))
-        })
+    /// Whether a logout that carries this id is about its session, which other clients may be using.
+    fn can_end(&self, exchange: &Exchange, carried: &CarriedId, record: &IdRecord) -> bool {
+        let is_of_scheme = |id: &&CarriedId| id.used.scheme == carried.used.scheme && !self.is_sticky(&id.used);
+        let of_scheme = exchange.ids.iter().filter(is_of_scheme);
+        if self.may_be_anothers(exchange, carried) {
+            // The pod has ended the id for all who have it, but any other id of the session may be another client's.
+            return of_scheme.count() == 1 && self.table.ids_of(record.session).0.len() == 1;
+        }
+        // The client's own id may be one that we lack, and this one only a credential beside it.
+        let mut preferred = of_scheme.take_while(|id| id.used.carrier != carried.used.carrier);
+        self.is_personal(carried, &record.id) || preferred.all(|id| id.used.known)
+    }
+
+    /// The record of a carried id whose session was on `pod` when the request began, and still is.
+    fn record_on(&self, exchange: &Exchange, carried: &CarriedId, pod: &PodUid) -> Option<IdRecord> {
+        let was_here = carried.session.as_ref().is_some_and(|then| then.owner == *pod);
+        self.record_of(exchange, carried).filter(|record| was_here && record.pin.owner == *pod)
     }
 }

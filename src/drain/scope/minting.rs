@@ -86,6 +86,25 @@ impl SessionScope<'_> {
         }
     }
 
+    /// Whether the id is stale or shared, so that the client which carries it need not be its session's own.
+    pub(super) fn may_be_anothers(&self, exchange: &Exchange, carried: &CarriedId) -> bool {
+        carried.session.as_ref().zip(self.record_of(exchange, carried)).is_some_and(|(then, record)| {
+            record.id.origin == Origin::Shared || !(then.was_current || self.is_personal(carried, &record.id))
+        })
+    }
+
+    /// What the table has of a carried id now. During a slow request, its session may have dropped it for newer ones.
+    pub(super) fn record_of(&self, exchange: &Exchange, carried: &CarriedId) -> Option<IdRecord> {
+        self.table.record(carried.key).or_else(|| {
+            let session = carried.session.as_ref()?.key;
+            let is_the_same = |first: &IdRecord| first.session == session && first.pin.started <= exchange.serial.0;
+            let first = self.table.record(session).filter(is_the_same)?;
+            // A session keeps its first id, and all the others were minted.
+            let id = Id { key: carried.key, origin: Origin::Minted, slots: Vec::new(), ..first.id };
+            Some(IdRecord { id, ..first })
+        })
+    }
+
     /// Returns the id's session, if the id routes to `pod` afterwards.
     fn mint(
         &mut self,
@@ -115,7 +134,7 @@ impl SessionScope<'_> {
         // A slow answer may hand out an id of a session that has ended meanwhile.
         let mut of_scheme =
             exchange.ids_on(pod).filter(|(id, _)| id.used.scheme == mint.scheme && !mint.forks(&id.used));
-        let is_late = !has_ended && of_scheme.any(|(id, _)| self.table.session_of(id.key).is_none());
+        let is_late = !has_ended && of_scheme.any(|(id, _)| self.record_of(exchange, id).is_none());
         let mark = if is_late { MarkKind::Dormant } else { MarkKind::Ordinary };
         let standing = if self.is_offered(mint) { Standing::Offered } else { Standing::Live };
         let new = NewSession { key, owner: pod, origin: Origin::Minted, slot: mint.slot, standing, started: now, mark };
@@ -124,15 +143,19 @@ impl SessionScope<'_> {
 
     fn parent(&self, exchange: &Exchange, mint: &Mint, pod: &PodUid) -> Option<Parent> {
         let as_parent = |(carried, then): (&CarriedId, &CarriedSession)| {
-            let IdRecord { id, session, pin, .. } = self.table.record(carried.key)?;
+            let IdRecord { id, session, pin, .. } = self.record_of(exchange, carried)?;
             let is_related = pin.owner == *pod && carried.used.scheme == mint.scheme && !mint.forks(&carried.used);
             let is_replaced = takes_place_of(exchange, mint, carried, &id) && !self.is_sticky(&carried.used);
+            // Two clients may bring one stale id at once, so only the first answer rotates it.
             let is_rotation = is_replaced
                 && then.was_current
+                && self.table.is_current(session, carried.key)
                 && id.origin != Origin::Shared
                 && !carried.used.is_in_header(AUTHORIZATION);
-            let joins = is_rotation
-                || (self.is_personal(carried, &id) && (is_replaced || !self.is_anothers_slot(exchange, mint, session)));
+            // A cookie stays in one jar, while a token may be passed around.
+            let is_passed_around =
+                || carried.used.cookie_name().is_none() && self.is_anothers_slot(exchange, mint, session);
+            let joins = is_rotation || (self.is_personal(carried, &id) && (is_replaced || !is_passed_around()));
             (is_related && joins).then_some(Parent { session, id, is_replaced })
         };
         exchange.ids_on(pod).filter_map(as_parent).min_by_key(|parent| !parent.is_replaced)
@@ -141,8 +164,8 @@ impl SessionScope<'_> {
     /// Whether a client that is not this one uses the session's id in the mint's slot: this one would have sent it.
     fn is_anothers_slot(&self, exchange: &Exchange, mint: &Mint, session: SessionKey) -> bool {
         let ids = self.table.ids_of(session);
-        let has_sent_one =
-            exchange.ids.iter().any(|carried| ids.get(carried.key).is_some_and(|id| id.has_been_in(mint.slot)));
+        let mut sent = exchange.ids.iter().filter(|id| id.session.as_ref().is_some_and(|then| then.key == session));
+        let has_sent_one = sent.any(|carried| ids.get(carried.key).is_none_or(|id| id.has_been_in(mint.slot)));
         let is_in_use = ids.holder(mint.slot).is_some_and(|holder| holder.used > Time(0));
         matches!(mint.via, Via::Carrier { is_in_scope: true, .. }) && is_in_use && !has_sent_one
     }
@@ -181,7 +204,7 @@ impl SessionScope<'_> {
         now: Time,
     ) {
         let key = self.common.key.hash(&mint.id);
-        if is_here && exchange.ids_on(pod).any(|(_, carried)| carried.key == session) {
+        if is_here && exchange.is_of(session, pod) {
             return self.fill_slot(session, key, mint.slot, now);
         }
         if !is_here {
@@ -200,6 +223,9 @@ impl SessionScope<'_> {
     /// A cookie that is set to a value which we know shows its domain and path.
     fn note_cookie_set_again(&mut self, exchange: &Exchange, mint: &Mint, key: SessionKey, pod: &PodUid, now: Time) {
         let Some(session) = self.session_on(key, pod).filter(|_| mint.slot.is_cookie()) else { return };
+        if exchange.ids.iter().any(|id| id.key == key && self.may_be_anothers(exchange, id)) {
+            return;
+        }
         self.fill_slot(session, key, mint.slot, now);
         let is_that_cookie = |id: &CarriedId| id.key == key && exchange.is_sole_cookie(id) && mint.replaces(&id.used);
         if self.table.record(key).is_some_and(|record| record.id.is_unseen_cookie())

@@ -12,6 +12,7 @@ use crate::session::claim::{Candidate, Candidates, Used};
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::message::Headers;
 use crate::session::slot::Slot;
+use crate::session::table::State;
 use crate::session::time::Time;
 
 impl SessionScope<'_> {
@@ -119,6 +120,7 @@ impl SessionScope<'_> {
         exchange.ids.clear();
         exchange.unknown.clear();
         ids.into_iter().filter(|candidate| !candidate.id.is_too_long()).for_each(|it| self.identify(exchange, it, now));
+        exchange.drop_leftover_cookies();
 
         // Our own cookie outranks the application's ids, since two pods may mint the same one of those.
         let rank = |id: &CarriedId| (!id.used.known, id.session.is_none(), !self.is_sticky(&id.used));
@@ -148,10 +150,11 @@ impl SessionScope<'_> {
             exchange.unknown.extend(token.into_iter().chain([key]));
         }
         if known || used.carrier != Some(Carrier::MintedUrl) {
-            let session = found.map(|(session, pin, _)| CarriedSession {
+            let session = found.map(|(session, pin, state)| CarriedSession {
                 key: session,
                 owner: pin.owner.clone(),
                 was_current: self.table.is_current(session, key),
+                was_dormant: state == State::Dormant,
             });
             exchange.ids.push(CarriedId { key, used: Used { known, ..used }, session });
         }
@@ -185,7 +188,7 @@ impl SessionScope<'_> {
         let newcomer = Newcomer {
             key: id.map(|id| id.key),
             seed: exchange.serial.1,
-            misleads_hash: has_placeholder || id.is_some_and(|id| id.used.is_in_header(BODY_HEADER)),
+            misleads_hash: id.map_or(has_placeholder, |id| id.used.is_in_header(BODY_HEADER)),
         };
         let former = id.and_then(|id| self.former_owner(id.session.as_ref()?.key, now));
         let former = former.and_then(|pod| Some(Route::Placed(pod.spec().uid.clone(), address_in(pod, target)?)));

@@ -325,6 +325,28 @@ mod tests {
     }
 
     #[test]
+    fn carriers_and_placeholders_mean_the_same_in_any_case_spacing_and_line_ending() {
+        let plain = [
+            ("session", "sticky-cookie:lb, source-ip, body:/id on POST /chat, flask"),
+            ("unreturned-timeout", "90s"),
+            ("ignore-ids", "guest, 0"),
+        ];
+        let respellings: [fn(&str) -> String; 4] = [
+            |text| format!(" {}\r\n", text.replace(", ", "\r\n")),
+            |text| text.replace(',', " ,\t").replace(':', " : ").replace(" on ", "  on  "),
+            |text| text.replace('-', "_").replace(", ", ","),
+            |text| text.to_uppercase().replace("LB", "lb").replace("/ID", "/id").replace("/CHAT", "/chat"),
+        ];
+        for respell in respellings {
+            let mut typed = Settings::default();
+            plain.iter().for_each(|(key, value)| typed.set(&respell(key), &respell(value)).unwrap());
+            assert!(["Guest", "0"].iter().all(|id| typed.is_placeholder(&SessionId::new(id).unwrap())));
+            let meaning = |it: Settings| (it.session, it.schemes, it.unreturned_timeout);
+            assert_eq!(meaning(typed), meaning(settings(&plain)), "{}", respell(plain[0].1));
+        }
+    }
+
+    #[test]
     fn an_error_names_field_cause_and_fix() {
         let error = |key, value| Settings::default().set(key, value).unwrap_err().to_string();
         assert_eq!(
