@@ -1,6 +1,10 @@
 //! Scenarios for the whole core, on a virtual clock.
 
+mod app;
 mod applications;
+mod browser;
+mod ids;
+mod merging;
 mod replicas;
 mod simulation;
 

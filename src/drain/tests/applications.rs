@@ -1,71 +1,12 @@
 //! The presets, on exchanges written from each protocol's specification.
 
-use super::{Exchange, Route, World, pinned, service};
+use super::Route;
+use super::app::{App, EVENTS, JSON, TEXT};
 
-const JSON: &str = "200\ncontent-type: application/json";
-const TEXT: &str = "200\ncontent-type: text/plain; charset=UTF-8";
-const EVENTS: &str = "200\ncontent-type: text/event-stream";
 const HANDSHAKE: &str = "GET /socket.io/?EIO=4&transport=polling";
 const OPEN: &str = r#"0{"sid":"lv_VI97","upgrades":["websocket"],"pingInterval":25000,"pingTimeout":20000}"#;
 const POLL: &str = "GET /socket.io/?EIO=4&transport=polling&sid=lv_VI97";
 const UPGRADE: &str = "GET /socket.io/?EIO=4&transport=websocket&sid=lv_VI97";
-
-/// A request or a response is its first line and then its fields, one on each line. Pod 1 answers everything.
-struct App(World);
-
-fn fields<'a>(message: &'a str, first_line: &[&'a str]) -> Vec<(&'a str, &'a str)> {
-    let mut lines = message.lines();
-    let pseudo = first_line.iter().copied().zip(lines.next().unwrap().split(' '));
-    pseudo.chain(lines.map(|line| line.split_once(": ").unwrap())).collect()
-}
-
-impl App {
-    fn new(session: &str) -> Self {
-        Self::with(&[("session", session)])
-    }
-
-    fn with(settings: &[(&str, &str)]) -> Self {
-        Self(World::of(service(settings), 2))
-    }
-
-    fn open(&mut self, request: &str, response: &str, body: &str) -> Exchange {
-        let mut exchange = self.0.begin(&fields(request, &[":method", ":path"]));
-        self.0.answer(&mut exchange, 1, &fields(response, &[":status"]));
-        if let Some(found) = exchange.body.as_mut().and_then(|reader| reader.feed(body.as_bytes(), false)) {
-            self.0.fleet.minted_in_body(&mut exchange, &found, self.0.now);
-        }
-        exchange
-    }
-
-    fn close(&mut self, mut exchange: Exchange) {
-        self.0.fleet.finish(&mut exchange, self.0.now);
-    }
-
-    /// Returns whether the body was asked for.
-    fn call(&mut self, request: &str, response: &str, body: &str) -> bool {
-        let exchange = self.open(request, response, body);
-        let read = exchange.body.is_some();
-        self.close(exchange);
-        read
-    }
-
-    fn route(&mut self, request: &str) -> Route {
-        self.0.route(&fields(request, &[":method", ":path"]))
-    }
-
-    fn sessions_after(&mut self, seconds: u64) -> usize {
-        self.0.wait(seconds);
-        self.0.sessions(1)
-    }
-
-    #[track_caller]
-    fn assert_one_session(&mut self, requests: &[&str]) {
-        assert_eq!(self.0.sessions(1), 1);
-        for request in requests {
-            assert_eq!(self.route(request), pinned(1), "{request}");
-        }
-    }
-}
 
 #[test]
 fn servlet_follows_a_login_by_cookie_and_by_url() {
@@ -248,7 +189,7 @@ fn a_404_from_another_pod_ends_nothing() {
 
 #[test]
 fn mcp_sse_lasts_as_long_as_its_stream() {
-    for endpoint in ["/messages/?session_id=0f3a", "/base/messages?sessionId=0f3a"] {
+    for endpoint in ["/messages/?session_id=0f3a", "/base/messages?sessionId=0f3a", "/sse?sessionid=0F3A"] {
         let mut app = App::new("mcp-sse");
         let stream = app.open("GET /sse", EVENTS, &format!("event: endpoint\r\ndata: {endpoint}\r\n\r\n"));
         app.0.wait(3600);
