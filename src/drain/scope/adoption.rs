@@ -73,7 +73,10 @@ impl<'a> SessionScope<'a> {
     }
 
     fn is_replaced(&self, exchange: &Exchange, id: &CarriedId, reading: &Reading) -> bool {
-        let is_new = |mint: &Mint| !self.repeats_carried_id(exchange, mint);
+        let is_new = |mint: &Mint| {
+            let key = self.common.key.hash(&mint.id);
+            exchange.ids.iter().all(|carried| carried.key != key)
+        };
         !self.is_sticky(&id.used) && reading.mints.iter().any(|mint| mint.replaces(&id.used) && is_new(mint))
     }
 

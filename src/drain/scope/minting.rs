@@ -52,7 +52,7 @@ impl SessionScope<'_> {
             if mint.id.is_too_long() {
                 self.totals.over_limit += 1;
                 minted.are_all_pinned = false;
-            } else if self.repeats_carried_id(exchange, mint) || minted.ids.iter().any(|(_, known)| *known == key) {
+            } else if self.note_echo(exchange, key, pod, now) || minted.ids.iter().any(|(_, known)| *known == key) {
                 self.note_cookie_set_again(exchange, mint, key, pod, now);
             } else {
                 // Cookies and headers that one response hands out go to one client.
@@ -71,9 +71,15 @@ impl SessionScope<'_> {
         minted
     }
 
-    pub(super) fn repeats_carried_id(&self, exchange: &Exchange, mint: &Mint) -> bool {
-        let key = self.common.key.hash(&mint.id);
-        exchange.ids.iter().any(|id| id.key == key)
+    /// Returns whether the response only repeats a carried id. The client may go back to it, however slow the request was,
+    /// so it counts as just used. If its session has dropped it meanwhile, it must be minted anew.
+    fn note_echo(&mut self, exchange: &Exchange, key: SessionKey, pod: &PodUid, now: Time) -> bool {
+        let Some(carried) = exchange.ids.iter().find(|id| id.key == key) else { return false };
+        if let Some(session) = self.session_on(key, pod) {
+            self.note_carried(session, key, now);
+            return true;
+        }
+        self.table.session_of(key).is_some() || self.record_of(exchange, carried).is_none_or(|it| it.pin.owner != *pod)
     }
 
     /// Whether only one client can have the id: the pod minted it, and for nobody else.

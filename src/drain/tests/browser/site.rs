@@ -151,8 +151,8 @@ impl Site {
         self.findings.off_their_pod += usize::from(self.users[user].home.is_some_and(|home| home != pod));
         let response = self.servers.get_mut(&pod).unwrap().handle(path, &cookies, &mut self.rng);
         // A long poll outlasts more new cookies than a session keeps.
-        let is_long_poll = path == "/cart/items" && self.rng.random_bool(0.01);
-        let ticks_left = self.rng.random_range(if is_long_poll { 100..200 } else { 0..8 });
+        let is_long_poll = path == "/cart/items" && self.rng.random_bool(0.005);
+        let ticks_left = self.rng.random_range(if is_long_poll { 200..400 } else { 0..8 });
         self.requests.push(Request { user, path, pod, response, exchange: Some(exchange), ticks_left });
     }
 

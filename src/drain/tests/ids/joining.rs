@@ -36,15 +36,19 @@ fn a_slow_request_stays_in_its_session_when_its_id_has_made_room() {
         let mut app = App::with(&[("session", "cookie:s, header:s"), ("ended-by", "DELETE")]);
         app.call("GET /", &format!("200\n{set}first"), "");
         app.call(&format!("GET /\n{send}first"), &format!("200\n{set}0"), "");
+        app.call(&format!("GET /\n{send}0"), &format!("200\n{set}1"), "");
         let [poll, logout] = ["GET", "DELETE"].map(|method| app.begin(&format!("{method} /\n{send}0")));
-        for n in 0..200 {
+        let echo = app.begin(&format!("GET /\n{send}1"));
+        for n in 1..200 {
             app.0.wait(1);
             app.call(&format!("GET /\n{send}{n}"), &format!("200\n{set}{}", n + 1), "");
         }
         app.call(&format!("GET /\n{send}200"), "200", "");
         app.complete(poll, 1, &format!("200\n{set}late"));
         app.call(&format!("GET /\n{send}late"), "200", "");
-        assert_eq!(app.sessions_after(0), 1, "{send}");
+        assert_eq!((app.sessions_after(0), app.route(&format!("GET /\n{send}1"))), (1, Route::Balanced), "{send}");
+        app.complete(echo, 1, &format!("200\n{set}1"));
+        app.assert_one_session(&[&format!("GET /\n{send}1")]);
         app.complete(logout, 1, "200");
         assert_eq!(app.sessions_after(0), 0, "{send}");
     }
