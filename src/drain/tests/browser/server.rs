@@ -30,6 +30,10 @@ pub struct Response {
     pub cookies: Vec<String>,
 }
 
+pub fn has_expiring_cookie(cookies: &str) -> bool {
+    cookies.contains(&format!("sid={ADMIN}-"))
+}
+
 impl Server {
     pub fn new(pod: u8, scopes: [&'static str; 2]) -> Self {
         Self { pod, scopes, logins: BTreeSet::new(), serial: 0 }

@@ -8,7 +8,7 @@ use rand::seq::{IteratorRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 
 use super::jar::Jar;
-use super::server::{Response, SCOPES, Server};
+use super::server::{Response, SCOPES, Server, has_expiring_cookie};
 use crate::drain::exchange::Exchange;
 use crate::drain::placement::Route;
 use crate::drain::tests::{World, address, pod, service, uid};
@@ -55,6 +55,7 @@ struct Request {
     exchange: Option<Exchange>,
     /// Until the response reaches the proxy, and then the browser.
     ticks_left: u32,
+    can_be_lost: bool,
 }
 
 impl Site {
@@ -124,7 +125,7 @@ impl Site {
         for mut request in due {
             match request.exchange.take() {
                 Some(exchange) => self.pass_proxy(request, exchange),
-                None if self.rng.random_bool(0.1) => {}
+                None if request.can_be_lost && self.rng.random_bool(0.1) => {}
                 None => self.deliver(request),
             }
         }
@@ -153,7 +154,9 @@ impl Site {
         // A long poll outlasts more new cookies than a session keeps.
         let is_long_poll = path == "/cart/items" && self.rng.random_bool(0.005);
         let ticks_left = self.rng.random_range(if is_long_poll { 200..400 } else { 0..8 });
-        self.requests.push(Request { user, path, pod, response, exchange: Some(exchange), ticks_left });
+        // If the cookie of a lost login then expired, nobody could ever log that session out.
+        let can_be_lost = path != "/login" || !has_expiring_cookie(&cookies);
+        self.requests.push(Request { user, path, pod, response, exchange: Some(exchange), ticks_left, can_be_lost });
     }
 
     fn pass_proxy(&mut self, request: Request, mut exchange: Exchange) {
