@@ -9,7 +9,7 @@ use super::anchors::{MAX_NODES, TooLarge, fields_with_anchors};
 use super::yaml::{Node, Value};
 use crate::drain::model::{Health, Membership, Name, PodSpec, Port, Protocol, ServiceSpec};
 use crate::session::id::PodUid;
-use crate::session::settings::{KEYS, Settings, excerpt, suggest};
+use crate::session::settings::{ALL_KEYS, Settings, excerpt, suggest};
 
 pub const MAX_FILE_BYTES: u64 = 4 << 20;
 
@@ -72,12 +72,12 @@ impl Services {
                 "name" => {}
                 "listen" => listen = Some((value, address(value, &format!("{object}: listen"))?)),
                 "endpoints" => endpoints = Some(items(value, &format!("{object}: endpoints"))?),
-                known if KEYS.contains(&known) => {
+                known if ALL_KEYS.contains(&known) => {
                     let text = text_or_list(value, &format!("{object}: {known}"))?;
                     settings.set(known, &text).map_err(|error| bad(value, format!("{object}: {error}")))?;
                 }
                 other => {
-                    let fix = suggest(other, &[&["name", "listen", "endpoints"], &KEYS[..]].concat());
+                    let fix = suggest(other, &[&["name", "listen", "endpoints"], &ALL_KEYS[..]].concat());
                     return Err(bad(key, format!("{object}: {}: is not a field; {fix}", excerpt(other))));
                 }
             }
