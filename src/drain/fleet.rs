@@ -360,6 +360,11 @@ impl Fleet {
         self.0.note_gap(since, now);
     }
 
+    /// A proxy has routed requests to this service without us, and cannot say which.
+    pub(crate) fn note_gap_in(&mut self, service: &Name, now: Time) {
+        self.0.note_gap_in(service, now);
+    }
+
     /// The fault has just happened. It is shown for a minute.
     pub(crate) fn note_fault(&mut self, kind: FaultKind, now: Time) {
         self.0.note_fault(kind, now);

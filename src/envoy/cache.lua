@@ -272,41 +272,41 @@ local function describe(note, owner, headers)
   return table.concat(lines, "\n")
 end
 
-local function post(handle, path, body, has_overflowed)
+local function post(handle, path, body)
   return handle:httpCall("drainkeeper", {
     [":method"] = "POST",
     [":path"] = path,
     [":authority"] = "drainkeeper",
     ["x-envoy-retry-on"] = "connect-failure,refused-stream,reset",
     ["x-envoy-max-retries"] = "3",
-    ["x-dk-overflow"] = has_overflowed and "true" or nil,
   }, body, TIMEOUT_MS)
 end
 
 -- The exchanges that were routed with no answer from the coordinator, which hears of them at the next contact.
-local missed, missed_keys, missed_bytes, has_overflowed = {}, {}, 0, false
+local missed, missed_keys, missed_bytes = {}, {}, 0
 
-local function keep_missed(exchange)
-  if missed_bytes + #exchange > MAX_MISSED_BYTES then
-    has_overflowed = true
-  else
-    missed[#missed + 1], missed_bytes = exchange, missed_bytes + #exchange
-  end
+local function keep_missed(text)
+  missed[#missed + 1], missed_bytes = text, missed_bytes + #text
 end
 
+-- Once the list is full, it takes only the name of each service that it had no room for.
 local function note_missed(note, owner, headers)
-  local is_first_use = note.key ~= note.rule.prefix and not missed_keys[note.key]
-  if not has_overflowed and (is_first_use or has_news(note, headers)) then
-    missed_keys[note.key] = true
-    keep_missed(describe(note, owner, headers))
+  local rule = note.rule
+  if missed_bytes < MAX_MISSED_BYTES then
+    if note.key ~= rule.prefix and not missed_keys[note.key] or has_news(note, headers) then
+      missed_keys[note.key] = true
+      keep_missed(describe(note, owner, headers))
+    end
+  elseif not missed_keys[rule.header] then
+    missed_keys[rule.header] = true
+    keep_missed("x-dk-service: " .. rule.header .. "\n\n:status: 0")
   end
 end
 
 local function hand_over_missed(handle)
-  local body, had_overflowed = table.concat(missed, "\n\n"), has_overflowed
-  missed, missed_keys, missed_bytes, has_overflowed = {}, {}, 0, false
-  if post(handle, "/proxy/v1/missed", body, had_overflowed)[":status"] >= "500" then
-    has_overflowed = has_overflowed or had_overflowed
+  local body = table.concat(missed, "\n\n")
+  missed, missed_keys, missed_bytes = {}, {}, 0
+  if post(handle, "/proxy/v1/missed", body)[":status"] >= "500" and missed_bytes + #body < 4 * MAX_MISSED_BYTES then
     keep_missed(body)
   end
 end
@@ -352,7 +352,7 @@ function envoy_on_response(handle)
   if next_key and next_key ~= key then
     remember(next_key, owner, 0)
   end
-  if grant and (missed[1] or has_overflowed) then
+  if grant and missed[1] then
     hand_over_missed(handle)
   end
 end

@@ -8,7 +8,7 @@ use axum::body::Bytes;
 use axum::routing::post;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use http::{HeaderMap, StatusCode};
+use http::StatusCode;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::chain::{OWNER_HEADER, SERVICE_HEADER, target_named};
@@ -21,12 +21,9 @@ use crate::session::message::Headers;
 use crate::session::pattern::{PathTemplate, RequestPattern, Segment};
 use crate::session::settings::Settings;
 use crate::session::source::Place;
-use crate::session::time::Time;
 use crate::store::keeper::Keeper;
 
 pub const SCRIPT: &str = include_str!("cache.lua");
-/// The proxy has routed more without us than its list had room for.
-const OVERFLOW_HEADER: &str = "x-dk-overflow";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'/').remove(b'=');
 
 /// Entries of the form `KIND:A:B`, with commas between them. Empty if the proxy could not tell sessions apart.
@@ -123,9 +120,7 @@ pub fn router(keeper: Keeper, proxies: Proxies) -> Router {
         let grant = replay(&keeper, proxies, &body).await.ok_or(StatusCode::BAD_REQUEST)?;
         Ok::<_, StatusCode>([(OWNER_HEADER, grant)])
     };
-    let missed = move |fields: HeaderMap, body: Bytes| async move {
-        note_missed(&for_missed, &body, fields.contains_key(OVERFLOW_HEADER)).await
-    };
+    let missed = move |body: Bytes| async move { note_missed(&for_missed, &body).await };
     Router::new().route("/proxy/v1/tell", post(told)).route("/proxy/v1/missed", post(missed))
 }
 
@@ -142,15 +137,15 @@ fn exchanges(body: &[u8]) -> impl Iterator<Item = (Headers, Headers)> {
     })
 }
 
-async fn note_missed(keeper: &Keeper, body: &[u8], has_overflowed: bool) {
+/// An exchange that names no pod stands for all those of its service that the proxy's list had no room for.
+async fn note_missed(keeper: &Keeper, body: &[u8]) {
     keeper.catch_up().await;
-    if has_overflowed {
-        keeper.update(|fleet, now| fleet.note_gap(Time(0), now));
-    }
     for (request, response) in exchanges(body) {
-        if let Some((target, pod)) = request.first(SERVICE_HEADER).and_then(target_named).zip(owner_in(&request)) {
-            keeper.update(|fleet, now| fleet.note_missed(&target, request, pod, &response, now));
-        }
+        let Some(target) = request.first(SERVICE_HEADER).and_then(target_named) else { continue };
+        keeper.update(|fleet, now| match owner_in(&request) {
+            Some(pod) => fleet.note_missed(&target, request, pod, &response, now),
+            None => fleet.note_gap_in(&target.service, now),
+        });
     }
 }
 

@@ -29,6 +29,11 @@ pub const PINNABLE: [&str; 5] = ["UNKNOWN", "HEALTHY", "DEGRADED", "DRAINING", "
 /// The caller's address, for `source-ip`.
 pub(super) const SOURCE_ATTRIBUTE: &str = "source.address";
 
+/// The field of an ext_proc call that is the same in all its attempts: when its request began, in nanoseconds.
+pub(crate) const STAMP_HEADER: &str = "x-dk-stamp";
+/// How many times a proxy may put one question.
+pub(super) const ATTEMPTS: usize = 6;
+
 const ENTER: &str = "drainkeeper.enter";
 const CACHE: &str = "drainkeeper.cache";
 const ASK: &str = "drainkeeper.ask";
@@ -195,13 +200,14 @@ fn ext_proc(fields: &BTreeSet<String>) -> Value {
     // others answers 503 to an id that it does not know.
     let retry = json!({
         "retry_on": "connect-failure,refused-stream,reset,5xx",
-        "num_retries": 3,
+        "num_retries": ATTEMPTS - 1,
         "retry_back_off": { "base_interval": "0.002s", "max_interval": "0.01s" },
         "retry_host_predicate": [{ "name": "envoy.retry_host_predicates.previous_hosts", "typed_config": elsewhere }],
         "host_selection_retry_max_attempts": 3,
     });
+    let stamp = json!({ "key": STAMP_HEADER, "value": "%START_TIME(%s%9f)%" });
     let mut config = json!({
-        "grpc_service": { "envoy_grpc": { "cluster_name": COORDINATOR }, "retry_policy": retry },
+        "grpc_service": { "envoy_grpc": { "cluster_name": COORDINATOR }, "retry_policy": retry, "initial_metadata": [stamp] },
         "failure_mode_allow": true,
         "message_timeout": seconds(MESSAGE_TIMEOUT),
         "max_message_timeout": seconds(FIRST_ANSWER_PATIENCE + MESSAGE_TIMEOUT),

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::Coordinator;
 use crate::drain::drains;
 use crate::drain::faults::{Fault, FaultKind};
+use crate::drain::model::Name;
 use crate::drain::topology::Pod;
 use crate::session::id::PodUid;
 use crate::session::table::State;
@@ -34,6 +35,11 @@ impl Coordinator {
             drains::is_exposed_to_gap(&pod.record, since, self.policy.settle) || has_idle_sessions(pod)
         });
         exposed.iter().for_each(|uid| self.mark_untracked_sessions(uid, now));
+    }
+
+    pub fn note_gap_in(&mut self, service: &Name, now: Time) {
+        self.scope(service).into_iter().for_each(|mut scope| scope.touch_all(now));
+        self.members_of(service).iter().for_each(|uid| self.mark_untracked_sessions(uid, now));
     }
 
     pub fn mark_untracked_sessions(&mut self, uid: &PodUid, until: Time) {

@@ -14,7 +14,7 @@ use crate::session::settings::Settings;
 use crate::session::source::Place;
 use crate::session::table::{Lifetimes, SessionTable, State};
 use crate::session::time::Time;
-use crate::timing::{SHORTEST_CACHED_IDLE, TRUST};
+use crate::timing::{SHORTEST_CACHED_IDLE, TRUST, WRITE_PATIENCE};
 
 /// What the proxy may remember of a request that has had its response.
 pub(in crate::drain) fn grant(
@@ -48,8 +48,12 @@ impl SessionScope<'_> {
     pub fn adopt_cached_owner(&mut self, target: &Target, exchange: &mut Exchange, address: SocketAddr, now: Time) {
         let spec = self.endpoints.spec;
         let pod = self.endpoints.pod_at(address);
-        let pod =
-            pod.filter(|pod| address_in(pod, target) == Some(address) && may_have_unknown_session(spec, pod, now));
+        // The id may have been minted through a replica that this one does not hear from.
+        let is_behind =
+            self.policy.shared && (!self.peers.is_linked() || now >= self.peers.synced_at() + WRITE_PATIENCE);
+        let pod = pod.filter(|pod| {
+            address_in(pod, target) == Some(address) && may_have_unknown_session(spec, pod, is_behind, now)
+        });
         if let Some(pod) = pod.filter(|_| exchange.routed_by.is_some() && exchange.owner.is_none()) {
             if exchange.awaits_first_answer() {
                 exchange.turn = Turn::None;
@@ -67,9 +71,9 @@ fn is_cacheable(settings: &Settings) -> bool {
         && !sources.any(|source| matches!(source.place, Place::Json { .. } | Place::Event(_)) && source.on.is_none())
 }
 
-/// A draining pod has one only after a gap. Otherwise the id is of a session that ended, and is new again.
-fn may_have_unknown_session(service: &ServiceSpec, pod: &Pod, now: Time) -> bool {
-    let in_doubt = pod.record.unseen_until.is_some_and(|gap| now < gap + service.settings.idle_timeout());
-    let leaving = pod.is_leaving(&service.name) && pod.spec().health != Health::Down;
+/// A draining pod has one only after a gap, or while this replica is behind. Otherwise the id is of a session that ended, and is new again.
+fn may_have_unknown_session(service: &ServiceSpec, pod: &Pod, is_behind: bool, now: Time) -> bool {
+    let in_doubt = is_behind || pod.record.unseen_until.is_some_and(|gap| now < gap + service.settings.idle_timeout());
+    let leaving = pod.is_leaving(&service.name) && pod.spec().health != Health::Down && !pod.is_released();
     pod.takes_new_sessions(&service.name) || (leaving && in_doubt)
 }

@@ -161,8 +161,11 @@ impl SessionScope<'_> {
             // A cookie stays in one jar, while a token may be passed around.
             let is_passed_around =
                 || carried.used.cookie_name().is_none() && self.is_anothers_slot(exchange, mint, session);
+            // Each of a browser's tabs may have such an id, and `ended-by` must end only the tab's own.
+            let may_be_a_tabs =
+                self.is_sticky(&carried.used) && !mint.slot.is_cookie() && !mint.scheme.ended_by.is_empty();
             let joins = is_rotation || (self.is_personal(carried, &id) && (is_replaced || !is_passed_around()));
-            (is_related && joins).then_some(Parent { session, id, is_replaced })
+            (is_related && joins && !may_be_a_tabs).then_some(Parent { session, id, is_replaced })
         };
         exchange.ids_on(pod).filter_map(as_parent).min_by_key(|parent| !parent.is_replaced)
     }

@@ -119,3 +119,33 @@ fn a_namespace_that_is_full_leaves_room_for_the_others() {
     let greedy = [1, 2, 3, 4, 5].map(|n| open(&format!("greedy/s{n}"), n));
     assert_eq!((greedy, open("modest/s", 6)), ([2, 2, 2, 2, 0], 2));
 }
+
+#[test]
+fn a_replica_that_is_cut_off_takes_the_proxys_word_for_a_session_on_a_draining_pod() {
+    for (is_cut_off, expected) in [(false, Route::Balanced), (true, Route::Placed(uid(1), address(1)))] {
+        let mut pair = pair();
+        pair[0].call(SID, 1, OK);
+        pair[0].fleet.start_drain(&uid(1), pair[0].now);
+        talk(&mut pair, 2);
+        let [world, _] = &mut pair;
+        if is_cut_off {
+            world.fleet.cut_off(world.now);
+        }
+        let mut exchange = world.begin(&[("sid", "minted-through-the-other")]);
+        let target = Target { service: chat(), port: 80, subset: String::new() };
+        world.fleet.heed_cache(&target, &mut exchange, address(1), world.now);
+        assert_eq!(exchange.route, expected);
+    }
+}
+
+#[test]
+fn a_gap_in_one_service_holds_no_pod_of_another() {
+    let mut world = World::new(&[], 1);
+    let other = Name::from("other/chat");
+    world.fleet.apply_service(ServiceSpec { name: other.clone(), ..service(&[("session", "header:sid")]) });
+    world.apply(PodSpec { services: [(other.clone(), pod(2).services[&chat()].clone())].into(), ..pod(2) });
+    world.fleet.note_gap_in(&other, world.now);
+    [1, 2].iter().for_each(|n| world.fleet.start_drain(&uid(*n), world.now));
+    world.wait(5);
+    assert_eq!((world.released(1), world.released(2)), (Some((Reason::SessionsEnded, 0)), None));
+}

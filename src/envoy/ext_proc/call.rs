@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use super::Proxies;
 use super::messages::{self, address, answer, changing, field, headers};
-use super::passing_on::should_pass_on;
+use super::passing_on::{can_come_back, should_pass_on};
 use crate::drain::exchange::{Exchange, Upstream};
 use crate::drain::faults::FaultKind;
 use crate::drain::fleet::Fleet;
@@ -35,6 +35,8 @@ const POLL: Duration = Duration::from_millis(25);
 pub(super) struct Call {
     keeper: Keeper,
     proxies: Proxies,
+    /// `None` from a proxy that an older release set up, which would not ask again.
+    stamp: Option<u64>,
     questions: Reader<Incoming>,
     stage: Stage,
     exchange: Option<Exchange>,
@@ -60,8 +62,8 @@ struct Routing {
 }
 
 impl Call {
-    pub fn new(keeper: Keeper, proxies: Proxies, body: Incoming) -> Self {
-        Self { keeper, proxies, questions: Reader::new(body), stage: Stage::Unrouted, exchange: None }
+    pub fn new(keeper: Keeper, proxies: Proxies, stamp: Option<u64>, body: Incoming) -> Self {
+        Self { keeper, proxies, stamp, questions: Reader::new(body), stage: Stage::Unrouted, exchange: None }
     }
 
     pub fn is_passed_on(&self) -> bool {
@@ -153,12 +155,14 @@ impl Call {
         let (keeper, exchange) = (&self.keeper, self.exchange.as_mut()?);
         if exchange.has_unknown_id() && keeper.is_replicated() {
             let has_caught_up = keeper.try_to_catch_up().await;
-            let has_peers = keeper.update(|fleet, now| {
+            let replicas = keeper.update(|fleet, now| {
                 fleet.reconsider(&routing.target, exchange, now);
-                fleet.replicas() > 1
+                fleet.replicas()
             });
-            let can_pass_on = !has_caught_up && has_peers && routing.cached.is_none() && !routing.is_for_body;
-            if can_pass_on && exchange.unowned_key().is_some_and(|key| should_pass_on(keeper.id(), key)) {
+            let can_pass_on =
+                !has_caught_up && can_come_back(replicas) && routing.cached.is_none() && !routing.is_for_body;
+            let question = self.stamp.zip(exchange.unowned_key()).filter(|_| can_pass_on);
+            if question.is_some_and(|(stamp, key)| should_pass_on(keeper.id(), stamp, key)) {
                 self.stage = Stage::PassedOn;
                 return None;
             }

@@ -6,11 +6,12 @@ mod passing_on;
 
 use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, stream};
-use http::StatusCode;
+use http::{Request, StatusCode};
 use hyper::body::Incoming;
 
 use self::call::Call;
 pub(super) use self::messages::text;
+use super::chain::STAMP_HEADER;
 use super::framing;
 use crate::store::keeper::Keeper;
 
@@ -33,7 +34,12 @@ pub struct Processor {
 impl Processor {
     /// Takes one call to [`METHOD`].
     pub async fn process(self, body: Incoming) -> Response {
-        let mut call = Call::new(self.keeper, self.proxies, body);
+        self.process_request(Request::new(body)).await
+    }
+
+    pub(crate) async fn process_request(self, request: Request<Incoming>) -> Response {
+        let stamp = request.headers().get(STAMP_HEADER).and_then(|field| field.to_str().ok()?.parse().ok());
+        let mut call = Call::new(self.keeper, self.proxies, stamp, request.into_body());
         // Our headers wait for the first answer, since Envoy tries another replica only until it has them.
         let first = call.next_answer().await;
         if call.is_passed_on() {

@@ -1,29 +1,41 @@
 //! A replica that is behind may lack a session that another has. It has the proxy ask another replica about an unknown
-//! id, and answers only if the question comes back.
+//! id, and answers only if that same question comes back.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::sync::LazyLock;
-use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use crate::envoy::chain::ATTEMPTS;
 use crate::session::id::SessionKey;
 
-const REMEMBERED_FOR: Duration = Duration::from_secs(2);
-const MAX_REMEMBERED: usize = 10_000;
+/// A question comes back within seconds or not at all, so the list is simply emptied when it is this long.
+const MAX_REMEMBERED: usize = 50_000;
 
-/// For each replica and id, when the question was passed on.
-static PASSED_ON: LazyLock<Mutex<HashMap<(String, SessionKey), Instant>>> = LazyLock::new(Mutex::default);
+/// The replica, the request's stamp and the id of each question that was passed on.
+static PASSED_ON: LazyLock<Mutex<HashSet<(String, u64, SessionKey)>>> = LazyLock::new(Mutex::default);
 
-/// Whether `replica` should pass on a question about `key`. It does so once for each id in a while.
-pub(super) fn should_pass_on(replica: &str, key: SessionKey) -> bool {
-    let (mut passed_on, question) = (PASSED_ON.lock(), (replica.to_owned(), key));
-    if passed_on.get(&question).is_some_and(|at| at.elapsed() < REMEMBERED_FOR) {
-        return false;
-    }
+/// Whether the proxy tries often enough to come back to a replica after asking each of them, with one try to spare.
+pub(super) fn can_come_back(replicas: usize) -> bool {
+    (2..ATTEMPTS - 1).contains(&replicas)
+}
+
+/// Whether `replica` should pass on the question about `key` from the request with this stamp.
+pub(super) fn should_pass_on(replica: &str, stamp: u64, key: SessionKey) -> bool {
+    let mut passed_on = PASSED_ON.lock();
     if passed_on.len() >= MAX_REMEMBERED {
         passed_on.clear();
     }
-    passed_on.insert(question, Instant::now());
-    true
+    passed_on.insert((replica.into(), stamp, key))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_request_with_an_id_is_passed_on_once() {
+        let asks = [1, 2, 1, 3, 2].map(|stamp| should_pass_on("a", stamp, SessionKey([1; 16])));
+        assert_eq!(asks, [true, true, false, true, false]);
+    }
 }

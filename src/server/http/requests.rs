@@ -74,7 +74,7 @@ impl Service<Request<Incoming>> for Handler {
             return route(connection, permit, request).map(Ok).boxed();
         };
         // The response begins with the first answer, so the deadline does not apply to the rest of the call.
-        let first_answer = timeout(connection.port.limits.deadline, processor.clone().process(request.into_body()));
+        let first_answer = timeout(connection.port.limits.deadline, processor.clone().process_request(request));
         let respond = move |answer: Result<Response, _>| {
             drop(permit);
             Ok(answer.unwrap_or_else(|_| connection.refuse(Refusal::SlowRequest).response(true)))

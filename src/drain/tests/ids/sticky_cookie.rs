@@ -62,3 +62,12 @@ fn the_cookie_also_routes_an_end_that_names_its_id() {
     let [_, second] = [1, 2].map(|n| app.call_on(n, "POST /jobs", "201\nlocation: /jobs/1").unwrap());
     assert_eq!(app.route(&format!("DELETE /jobs/1\ncookie: {second}")), pinned(2));
 }
+
+#[test]
+fn one_tabs_logout_does_not_end_another_tab_that_has_the_same_cookie() {
+    let mut app = App::with(&[("session", "sticky-cookie, header:tab"), ("ended-by", "DELETE /session")]);
+    let ours = app.call_on(1, "POST /session", "200\ntab: first").unwrap();
+    app.call(&format!("POST /session\ncookie: {ours}"), "200\ntab: second", "");
+    app.call(&format!("DELETE /session\ncookie: {ours}\ntab: first"), "200", "");
+    app.assert_one_session(&[&format!("GET /\ncookie: {ours}\ntab: second")]);
+}
