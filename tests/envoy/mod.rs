@@ -3,12 +3,17 @@
 mod cache;
 mod commands;
 mod crowd;
+mod faults;
+mod ids;
 mod limits;
 mod listeners;
 mod minting;
 mod outages;
+mod relay;
 mod replicas;
 pub mod rig;
 mod routing;
+mod site;
 mod stores;
+mod upgrade;
 mod valkey;

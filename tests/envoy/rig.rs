@@ -13,9 +13,13 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::process::{Child, Command};
 use tokio::runtime::Runtime;
 
+use super::site;
 use crate::app::App;
 use crate::support::client::Client;
 use crate::support::{DRAINKEEPER, envoy, output, pause, until};
+
+/// Seconds to wait for what is certain to come, however busy the machine is.
+pub const PATIENCE: u64 = 60;
 
 pub struct Rig {
     pub client: Client,
@@ -24,7 +28,12 @@ pub struct Rig {
     pub server: String,
     /// A runtime each, so that stopping one cuts its connections as a dying process would.
     backends: Vec<Option<Runtime>>,
+    /// The backends are the web site, and not the test application.
+    is_site: bool,
     replicas: [Option<Child>; 2],
+    /// The `drainkeeper` that is run from now on, and the name of its services file.
+    pub program: PathBuf,
+    pub services_file: &'static str,
     /// For `drainkeeper serve`, and its environment.
     pub flags: Vec<String>,
     pub cache: bool,
@@ -66,7 +75,10 @@ impl Rig {
             ip,
             server: format!("{ip}:7070"),
             backends: vec![],
+            is_site: false,
             replicas: [None, None],
+            program: DRAINKEEPER.into(),
+            services_file: "services.yaml",
             flags: vec![],
             cache: true,
             env: vec![],
@@ -76,6 +88,15 @@ impl Rig {
 
     pub async fn with_backends(count: usize) -> Self {
         let mut rig = Self::bare();
+        for _ in 0..count {
+            rig.add_backend().await;
+        }
+        rig
+    }
+
+    pub async fn with_site(count: usize) -> Self {
+        let mut rig = Self::bare();
+        rig.is_site = true;
         for _ in 0..count {
             rig.add_backend().await;
         }
@@ -120,7 +141,11 @@ impl Rig {
         self.stop_backend(n).await;
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = runtime.spawn(TcpListener::bind(self.backend(n))).await.unwrap().unwrap();
-        runtime.spawn(App::new(&format!("chat-{n}")).serve(listener));
+        if self.is_site {
+            runtime.spawn(site::serve(format!("chat-{n}"), listener));
+        } else {
+            runtime.spawn(App::new(&format!("chat-{n}")).serve(listener));
+        }
         self.backends[n] = Some(runtime);
     }
 
@@ -138,7 +163,7 @@ impl Rig {
             self.ip,
             json!(endpoints)
         );
-        fs::write(self.path("services.yaml"), text).unwrap();
+        fs::write(self.path(self.services_file), text).unwrap();
     }
 
     /// Rewrites the file, and waits until Envoy has it.
@@ -175,8 +200,8 @@ impl Rig {
     pub fn serve_command(&self, n: usize) -> Command {
         // A write past a limit on file size then fails, as on a full disk, and does not kill the process.
         let mut command = Command::new("sh");
-        command.args(["-c", "trap '' XFSZ; exec \"$@\"", "sh", DRAINKEEPER]);
-        command.args(["serve", "--file", "services.yaml", "--state-dir", "state", "--listen", &self.replica(n)]);
+        command.args(["-c", "trap '' XFSZ; exec \"$@\"", "sh"]).arg(&self.program);
+        command.args(["serve", "--file", self.services_file, "--state-dir", "state", "--listen", &self.replica(n)]);
         let cache_off = std::env::var("TEST_CACHE").is_ok_and(|setting| setting == "off");
         command.args((cache_off || !self.cache).then_some("--no-cache"));
         command.args(&self.flags).envs(self.env.iter().cloned()).current_dir(&self.dir).kill_on_drop(true);
@@ -219,7 +244,24 @@ impl Rig {
         samples.map(|rest| rest.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).reduce(|a, b| a + b)
     }
 
-    async fn start_envoy(&mut self, bootstrap: &str) {
+    /// The bootstrap of an Envoy that asks these servers, with its admin interface at [`Self::admin`].
+    pub async fn bootstrap(&self, servers: &[String]) -> Value {
+        let mut command = Command::new(&self.program);
+        command.args(["envoy-bootstrap", "--admin", &self.admin().host]);
+        command.args(servers.iter().map(|server| format!("--server={server}")));
+        serde_json::from_str(&output(&mut command).await.unwrap()).unwrap()
+    }
+
+    pub fn admin(&self) -> Client {
+        let address = format!("{}:9901", self.ip);
+        Client::new(None, &address, &address)
+    }
+
+    /// It takes the place of the one that runs, if any.
+    pub async fn start_envoy(&mut self, bootstrap: &str) {
+        if let Some(mut running) = self.envoy.take() {
+            running.kill().await.unwrap();
+        }
         fs::write(self.path("envoy.yaml"), bootstrap).unwrap();
         let mut command = Command::new(envoy().await);
         // With no drain time, a listener that changes cuts its streams at once, where a test can see it.
@@ -248,7 +290,7 @@ impl Rig {
     }
 
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(DRAINKEEPER);
+        let mut command = Command::new(&self.program);
         command.args(args).args(["--server", &self.server]).stdout(Stdio::piped()).kill_on_drop(true);
         command
     }
@@ -276,6 +318,44 @@ impl Rig {
         until(&format!("the release of {pod}"), 20, check).await
     }
 
+    /// The pod's drain, once every proxy has heard of it. Fails if the pod has been released.
+    pub async fn held(&self, pod: &str) -> Value {
+        let is_settled = |drain: &Value| drain.is_object() && !has_hold(drain, "ROUTING_CHANGE");
+        let drain =
+            until("the drain to settle", PATIENCE, async || Some(self.drain_of(pod).await).filter(is_settled)).await;
+        assert_eq!(drain["phase"], "DRAINING", "{drain}");
+        drain
+    }
+
+    /// Returns once the pod has been released with no session lost. If a busy machine has stalled the coordinator, the
+    /// pod rightly waits out `idle-timeout`, and then it is enough that it has no session.
+    pub async fn emptied(&self, pod: &str) {
+        let check = async || {
+            let drain = self.drain_of(pod).await;
+            let is_excused = drain["sessions"] == 0 && self.log().contains("fault=\"stalled\"");
+            (is_excused || drain["releaseReason"] == "SESSIONS_ENDED").then_some(drain)
+        };
+        assert_eq!(until(&format!("{pod} to be empty"), PATIENCE, check).await["sessionsLost"], 0);
+    }
+
+    /// Returns once replica `n` has the fault in its metrics, its status and the log, or has it no more.
+    pub async fn wait_for_fault(&self, n: usize, kind: &str, is_present: bool) {
+        let (sample, label) = (format!("fault{{kind=\"{kind}\"}}"), format!("fault=\"{kind}\""));
+        let check = async || {
+            let is_news = |line: &str| line.contains(&label) && line.contains("is over") != is_present;
+            if self.metric(n, &sample).await != Some(is_present.into()) || !self.log().lines().any(is_news) {
+                return None;
+            }
+            let mut command = Command::new(&self.program);
+            let status = output(command.args(["status", "-o", "json", "--server", &self.replica(n)])).await.ok()?;
+            let status: Value = serde_json::from_str(&status).unwrap();
+            (status["faults"].as_array().unwrap().iter().any(|fault| fault["kind"] == kind) == is_present).then_some(())
+        };
+        // A brief fault is shown for a minute.
+        let (change, seconds) = if is_present { ("show", PATIENCE) } else { ("clear", 60 + PATIENCE) };
+        until(&format!("replica {n} to {change} {kind}"), seconds, check).await;
+    }
+
     pub async fn sessions(&self) -> u64 {
         self.json(&["services"]).await["services"][0]["sessions"].as_u64().unwrap()
     }
@@ -295,6 +375,10 @@ impl Rig {
         .await;
         pause(0.6).await;
     }
+}
+
+pub fn has_hold(drain: &Value, kind: &str) -> bool {
+    drain["holds"].as_array().unwrap().iter().any(|hold| hold["kind"] == kind)
 }
 
 impl Drop for Rig {

@@ -1,25 +1,27 @@
 //! An HTTP client for one service behind one proxy.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
+use axum::body::Body;
 use http::{HeaderMap, Request, Response};
-use http_body_util::{BodyExt, Empty};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 
-type Connection = SendRequest<Empty<Bytes>>;
+type Connection = SendRequest<Body>;
 
 #[derive(Clone)]
 pub struct Client {
     /// The meshed pod that connects on our behalf, if any.
     relay: Option<String>,
     address: String,
+    source: Option<Ipv4Addr>,
     pub host: String,
     idle: Arc<Mutex<Vec<Connection>>>,
 }
@@ -41,7 +43,7 @@ impl Reply {
 
 impl Client {
     pub fn new(relay: Option<String>, address: impl ToString, host: &str) -> Self {
-        Self { relay, address: address.to_string(), host: host.into(), idle: Arc::default() }
+        Self { relay, address: address.to_string(), source: None, host: host.into(), idle: Arc::default() }
     }
 
     /// The same way, over connections of its own.
@@ -49,8 +51,21 @@ impl Client {
         Self { idle: Arc::default(), ..self.clone() }
     }
 
+    /// The same way, from another of this machine's loopback addresses.
+    pub fn calling_from(&self, source: Ipv4Addr) -> Self {
+        Self { source: Some(source), ..self.fresh() }
+    }
+
     pub async fn connect(&self) -> std::io::Result<TcpStream> {
-        let mut stream = TcpStream::connect(self.relay.as_ref().unwrap_or(&self.address)).await?;
+        let target = self.relay.as_ref().unwrap_or(&self.address);
+        let mut stream = match self.source {
+            Some(source) => {
+                let socket = TcpSocket::new_v4()?;
+                socket.bind((source, 0).into())?;
+                socket.connect(target.parse().unwrap()).await?
+            }
+            None => TcpStream::connect(target).await?,
+        };
         stream.set_nodelay(true)?;
         if self.relay.is_some() {
             stream.write_all(format!("{}\n", self.address).as_bytes()).await?;
@@ -63,8 +78,12 @@ impl Client {
     }
 
     pub async fn call(&self, method: &str, path: &str, fields: &[(&str, String)]) -> Reply {
+        self.call_with_body(method, path, fields, Body::empty()).await
+    }
+
+    pub async fn call_with_body(&self, method: &str, path: &str, fields: &[(&str, String)], body: Body) -> Reply {
         let exchange = async {
-            let (connection, response) = self.send(method, path, fields).await?;
+            let (connection, response) = self.send_with_body(method, path, fields, body).await?;
             let (head, body) = response.into_parts();
             let body = String::from_utf8_lossy(&body.collect().await?.to_bytes()).into_owned();
             self.idle.lock().push(connection);
@@ -82,12 +101,22 @@ impl Client {
         path: &str,
         fields: &[(&str, String)],
     ) -> anyhow::Result<(Connection, Response<Incoming>)> {
+        self.send_with_body(method, path, fields, Body::empty()).await
+    }
+
+    async fn send_with_body(
+        &self,
+        method: &str,
+        path: &str,
+        fields: &[(&str, String)],
+        body: Body,
+    ) -> anyhow::Result<(Connection, Response<Incoming>)> {
         let mut request = Request::builder().method(method).uri(path).header("host", &self.host);
         for (name, value) in fields {
             request = request.header(*name, value);
         }
         let mut connection = self.connection().await?;
-        let response = connection.send_request(request.body(Empty::new())?).await?;
+        let response = connection.send_request(request.body(body)?).await?;
         Ok((connection, response))
     }
 
