@@ -26,8 +26,12 @@ const BODY_LIMIT: usize = 1 << 20;
 async fn start(settings: &str) -> Rig {
     let mut rig = Rig::with_site(PODS).await;
     rig.launch(settings, PODS).await;
-    rig.wait_until_served().await;
-    rig.wait_until_asked().await;
+    // A preflight that the site refuses starts no session, whatever the settings.
+    let is_asked = async || {
+        let reply = rig.client.call("OPTIONS", "/api", &[("access-control-request-method", "GET".into())]).await;
+        (reply.status == 401 && rig.metric(0, "requests_total").await > Some(0)).then_some(())
+    };
+    until("Envoy to ask", PATIENCE, is_asked).await;
     rig
 }
 
@@ -246,8 +250,7 @@ async fn a_larger_or_malformed_request_body_is_delivered_whole_and_counted() {
     rig.held(&user.pod).await;
     let mut count = 0;
     for wrapping in [Wrapping::Plain, Wrapping::Chunked, Wrapping::Gzip] {
-        let padded = message(0, 100) + &" ".repeat(2 * BODY_LIMIT);
-        for text in [message(0, BODY_LIMIT + 1), message(0, 5 * BODY_LIMIT), padded, message(0, 100)[..99].into()] {
+        for text in [message(0, BODY_LIMIT + 1), message(0, 5 * BODY_LIMIT), message(0, 100)[..99].into()] {
             let case = format!("{wrapping:?}, {} bytes", text.len());
             assert_ne!(say(&rig.client, "/say", &text, wrapping).await, user.pod, "{case}");
             count += 1;

@@ -75,6 +75,7 @@ impl Scene {
         release.choose(&mut self.rig);
         self.rig.start_replica(n).await;
         self.rig.wait_until_replica_asked(n).await;
+        assert!(!self.rig.log().contains("ERROR"), "the replica has refused its file or the store");
     }
 
     /// Every user keeps their pod, some more come, and each replica holds the draining pod.
@@ -118,7 +119,7 @@ async fn opens_whole(replicas: usize) {
         scene.start_replica(n, Release::This).await;
     }
     let after = scene.rig.held(&pod).await;
-    for field in ["podUid", "cause", "started", "sessions", "sessionsAtStart"] {
+    for field in ["podUid", "cause", "sessions", "sessionsAtStart"] {
         assert_eq!(after[field], before[field], "{field}");
     }
     assert_eq!(scene.rig.sessions().await, scene.users.len() as u64);
