@@ -4,8 +4,8 @@ use std::time::Duration;
 
 /// How long a proxy waits for the coordinator's answer before it routes without one.
 pub(crate) const MESSAGE_TIMEOUT: Duration = Duration::from_secs(3);
-/// How often a proxy checks that a replica answers, and how long it waits for that. When a check fails, the proxy puts
-/// its open questions to another replica.
+/// How often a proxy checks that a replica answers, and how long it waits for that. Its pings go by the same, and when
+/// one fails, the proxy puts its open questions to another replica.
 pub(crate) const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 pub(crate) const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_millis(1800);
 /// How long a request waits for the answer to an earlier one with the same new id, once the pods have changed.

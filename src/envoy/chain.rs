@@ -127,13 +127,18 @@ pub type Tier = Vec<(String, u16)>;
 /// The cluster that leads to the coordinator.
 pub fn coordinator_cluster(tiers: &[Tier], crowd: Crowd) -> Value {
     let (retry, unused) = if crowd == Crowd::Few { ("0.05s", "0.5s") } else { ("0.25s", "2s") };
-    let mut cluster = grpc_cluster(COORDINATOR, tiers, json!({ "interval": "30s", "timeout": "20s" }));
+    // A failed health check closes no HTTP connection, but an unanswered ping does. The proxy then puts its open questions
+    // to another replica before they time out. In a mesh, only a connection that is in use is pinged that often.
+    let pings = json!({
+        "interval": if crowd == Crowd::Few { seconds(HEALTH_CHECK_INTERVAL) } else { "30s".into() },
+        "connection_idle_interval": "0.1s",
+        "timeout": seconds(HEALTH_CHECK_TIMEOUT),
+    });
+    let mut cluster = grpc_cluster(COORDINATOR, tiers, pings);
     // Each open request holds one stream, and the default limit of 1,024 would silently unpin the rest.
     let unlimited = json!({ "max_connections": u32::MAX, "max_requests": u32::MAX, "max_pending_requests": u32::MAX, "max_retries": u32::MAX });
     cluster["circuit_breakers"] = json!({ "thresholds": [unlimited] });
-    // A replica that hangs fails the check before a question to it times out. Closing its connections then has the proxy
-    // put those questions to another. An older release does not have the path, and is healthy whatever it answers.
-    cluster["close_connections_on_host_health_failure"] = true.into();
+    // An older release does not have the path, and is healthy whatever it answers.
     cluster["health_checks"] = json!([{
         "http_health_check": { "path": health::PATH, "codec_client_type": "HTTP2", "expected_statuses": [{ "start": 200, "end": 500 }] },
         "timeout": seconds(HEALTH_CHECK_TIMEOUT),
