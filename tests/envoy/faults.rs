@@ -142,6 +142,10 @@ impl Scene {
     async fn rest(&mut self) {
         if let Some(traffic) = self.traffic.take() {
             traffic.round().await;
+            if !traffic.failures().is_empty() {
+                let counters = "/stats?usedonly&filter=ext_proc|cluster.drainkeeper[.]";
+                eprintln!("{}", self.pair.rig.admin().get(counters).await.body);
+            }
             traffic.assert_unbroken();
         }
     }

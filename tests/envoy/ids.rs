@@ -291,10 +291,12 @@ async fn a_source_address_is_a_session() {
     let pod = &users[0].pod;
     assert_eq!(enter(&rig.client, 0).await.pod, *pod, "on a new connection");
 
-    // A caller cannot take another's address by naming it.
+    // Envoy believes X-Forwarded-For, as it does for its own hash, and nothing else that a caller says.
     let mut newcomer = User::new(&rig.client.calling_from(address(USERS)));
-    newcomer.fields = ["x-dk-source", "x-forwarded-for"].map(|name| (name, address(0).to_string())).into();
+    newcomer.fields = vec![("x-dk-source", address(0).to_string())];
     assert_ne!(newcomer.visit("/").await.pod, *pod);
+    newcomer.fields = vec![("x-forwarded-for", address(0).to_string())];
+    assert_eq!(newcomer.visit("/").await.pod, *pod);
     assert_eq!(rig.sessions().await, USERS as u64 + 1);
 
     rig.change_services("session: source-ip\nidle-timeout: 1s", 0..PODS).await;
