@@ -301,19 +301,35 @@ async fn a_slow_valkey_breaks_no_session() {
 }
 
 #[tokio::test]
-async fn a_full_valkey_recovers_when_sessions_end_and_gets_those_that_it_refused() {
+async fn a_full_valkey_takes_ends_and_once_it_has_room_gets_the_sessions_that_it_refused() {
     let mut scene = Scene::start().await;
-    let (client, valkey) = (scene.pair.rig.client.clone(), &scene.pair.valkey);
-    let burst = Session::open_many(&client, Kind::MintedHeader, 600).await;
-    let memory = valkey.cli(VALKEY, "INFO memory").await;
-    let used: u64 = memory.lines().find_map(|line| line.strip_prefix("used_memory:")?.trim().parse().ok()).unwrap();
-    valkey.cli(VALKEY, &format!("CONFIG SET maxmemory-policy noeviction maxmemory {}", used - 100_000)).await;
+    let client = scene.pair.rig.client.clone();
+    let passing = Session::open_many(&client, Kind::MintedHeader, 60).await;
+    let (early, late) = passing.split_at(20);
+    let stored = async |scene: &Scene| {
+        let records = scene.pair.valkey.cli(VALKEY, "HKEYS {drainkeeper}:records").await;
+        records.lines().filter(|key| key.ends_with("chat")).count()
+    };
+    for line in ["SETRANGE ballast 20000000 x", "CONFIG SET maxmemory-policy noeviction maxmemory 15mb"] {
+        scene.pair.valkey.cli(VALKEY, line).await;
+    }
     scene.pair.wait_for_fault("store_full", true).await;
+    let left = stored(&scene).await - early.len();
     scene.add_sessions(20).await;
-    close_all(&client, &burst).await;
+    close_all(&client, early).await;
+    until("the store to shrink", PATIENCE, async || (stored(&scene).await == left).then_some(())).await;
+
+    // Sessions end through one replica while the other's copies of them are on their way to the store.
+    scene.pair.lines[0].set(Line::Slow(0.8));
+    scene.pair.valkey.cli(VALKEY, "DEL ballast").await;
+    for session in late {
+        session.close(&client).await;
+        pause(0.1).await;
+    }
+    scene.pair.lines[0].set(Line::Clear);
     scene.pair.wait_for_fault("store_full", false).await;
     scene.pair.roll_out().await;
-    wait_for_sessions(&scene.pair.rig, scene.sessions.len()).await;
+    assert_eq!(scene.pair.rig.sessions().await, scene.sessions.len() as u64);
     scene.finish().await;
 }
 
