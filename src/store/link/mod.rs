@@ -241,6 +241,13 @@ impl<S: SharedStore> Link<S> {
         let Some(republish) = &mut self.republish else { return Ok(()) };
         let (records, is_logged) = (republish.next(&self.keeper), republish.is_logged);
         self.commit(&records, if is_logged { Operation::Pin } else { Operation::Restore }).await?;
+        if !is_logged {
+            // Another replica may have removed an id just before our copy arrived, and would never hear of that copy.
+            let removals = republish::removals_of_gone(&self.keeper, &records);
+            if !removals.is_empty() {
+                self.commit(&removals, Operation::Pin).await?;
+            }
+        }
         if records.is_empty() || (self.is_full && !is_logged) {
             self.republish = None;
             if !self.is_full && !is_logged {

@@ -1,7 +1,7 @@
 //! Writes all that a replica has to the store again, a page at a time, so that no request waits for it.
 
 use crate::drain::model::Name;
-use crate::drain::record::Record;
+use crate::drain::record::{Record, Removal, RemovalCause};
 use crate::store::keeper::Keeper;
 
 const RECORDS_PER_STEP: usize = 1000;
@@ -39,4 +39,17 @@ impl Republish {
         }
         records
     }
+}
+
+/// A removal for each id among `written` that has left its table since.
+pub(super) fn removals_of_gone(keeper: &Keeper, written: &[Record]) -> Vec<Record> {
+    keeper.read(|fleet, _| {
+        let removal = |record: &Record| {
+            let Record::Id(name, record) = record else { return None };
+            let is_gone = fleet.service(name)?.table.session_of(record.id.key).is_none();
+            let cause = RemovalCause::Expired(record.pin.last_used);
+            is_gone.then(|| Record::Removal(name.clone(), Removal::of(record, cause)))
+        };
+        written.iter().filter_map(removal).collect()
+    })
 }
