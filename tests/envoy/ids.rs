@@ -6,6 +6,7 @@ use std::net::Ipv4Addr;
 use axum::body::Body;
 use bytes::Bytes;
 use flate2::write::GzEncoder;
+use futures::FutureExt;
 use futures::future::join_all;
 use http_body_util::BodyExt;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -15,7 +16,7 @@ use super::rig::{PATIENCE, Rig};
 use super::routing::header_hash;
 use super::site::{User, count_on, count_strays, digest};
 use crate::support::client::Client;
-use crate::support::until;
+use crate::support::{pause, until};
 
 const PODS: usize = 3;
 const USERS: usize = 24;
@@ -209,7 +210,17 @@ enum Wrapping {
 
 /// Returns the pod that got the body, which must have arrived whole.
 async fn say(client: &Client, path: &str, text: &str, wrapping: Wrapping) -> String {
-    let (mut bytes, mut fields) = (Bytes::from(text.to_owned()), Vec::new());
+    say_with(client, path, Vec::new(), text, wrapping).await
+}
+
+async fn say_with(
+    client: &Client,
+    path: &str,
+    mut fields: Vec<(&str, String)>,
+    text: &str,
+    wrapping: Wrapping,
+) -> String {
+    let mut bytes = Bytes::from(text.to_owned());
     if let Wrapping::Gzip = wrapping {
         let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::fast());
         encoder.write_all(&bytes).unwrap();
@@ -219,7 +230,14 @@ async fn say(client: &Client, path: &str, text: &str, wrapping: Wrapping) -> Str
     let body = match wrapping {
         Wrapping::Chunked => {
             let chunks: Vec<Result<Vec<u8>, String>> = bytes.chunks(30_000).map(|chunk| Ok(chunk.into())).collect();
-            Body::from_stream(futures::stream::iter(chunks))
+            // Envoy takes another path if the body begins only after the coordinator has asked for it.
+            Body::from_stream(
+                async {
+                    pause(0.2).await;
+                    futures::stream::iter(chunks)
+                }
+                .flatten_stream(),
+            )
         }
         Wrapping::Plain | Wrapping::Gzip => bytes.clone().into(),
     };
@@ -244,11 +262,24 @@ async fn an_id_in_a_request_body_is_read_up_to_the_limit() {
 
 #[tokio::test]
 async fn a_larger_or_malformed_request_body_is_delivered_whole_and_counted() {
-    let rig = start(BY_BODY).await;
+    let rig = start(&format!("{BY_BODY}, header:x-room")).await;
     let mut user = talker(&rig.client, 0).await;
+    user.fields = vec![("x-room", "lobby".into())];
+    let room = user.visit("/").await.pod;
+    rig.cli(&["drain", &room]).await;
+    rig.held(&room).await;
+    let mut count = 0;
+    // Another id of such a request still counts.
+    for wrapping in [Wrapping::Plain, Wrapping::Chunked] {
+        assert_eq!(
+            say_with(&rig.client, "/say", user.fields.clone(), &message(0, BODY_LIMIT + 1), wrapping).await,
+            room
+        );
+        count += 1;
+    }
+    user.fields.clear();
     rig.cli(&["drain", &user.pod]).await;
     rig.held(&user.pod).await;
-    let mut count = 0;
     for wrapping in [Wrapping::Plain, Wrapping::Chunked, Wrapping::Gzip] {
         for text in [message(0, BODY_LIMIT + 1), message(0, 5 * BODY_LIMIT), message(0, 100)[..99].into()] {
             let case = format!("{wrapping:?}, {} bytes", text.len());
@@ -263,7 +294,7 @@ async fn a_larger_or_malformed_request_body_is_delivered_whole_and_counted() {
     say(&rig.client, "/say", "", Wrapping::Plain).await;
     assert_eq!(rig.metric(0, "request_bodies_unreadable_total").await, Some(count));
     assert!(user.is_served("/say").await);
-    assert_eq!(rig.sessions().await, 1);
+    assert_eq!(rig.sessions().await, 2);
 }
 
 #[tokio::test]

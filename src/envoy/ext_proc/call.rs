@@ -100,11 +100,16 @@ impl Call {
                 // Outside the lock, since it may have to decompress.
                 let id = id_in_body(&carriers, &request, &body.body);
                 request.set(BODY_HEADER, id.as_ref().ok().cloned().flatten());
-                let cached = owner_in(&request);
+                let (cached, is_unsized) = (owner_in(&request), is_unsized(&request));
                 self.exchange = self.keeper.update(|fleet, now| {
                     id.is_err().then(|| fleet.note_unreadable_body());
                     fleet.request(&target, request, now)
                 });
+                // After an answer about part of a body, Envoy 1.39 loses the body's end if that came in an empty chunk,
+                // and the request hangs. It passes everything on if we hang up instead.
+                if id.is_err() && !body.end_of_stream && is_unsized && self.exchange.as_ref()?.route != Route::Refused {
+                    return None;
+                }
                 self.route(Routing { target, cached, is_for_body: true }).await
             }
             (Stage::Routed, Question::ResponseHeaders(response)) => {
@@ -146,9 +151,25 @@ impl Call {
         let Some((request, carriers)) = awaited else {
             return self.route(Routing { target, cached, is_for_body: false }).await;
         };
+        // If the body turns out too long, this answer is our last.
+        let fallback = is_unsized(&request).then(|| self.owner_without_body(&target, &request)).flatten();
+        let owner = fallback.map(|address| field(OWNER_HEADER, &owner_field(address), false));
         self.stage = Stage::AwaitingBody(Box::new((target, request, carriers)));
-        let go_on = answer(Answer::RequestHeaders(Default::default()));
+        let response = changing(owner.into_iter().collect(), Vec::new());
+        let go_on = answer(Answer::RequestHeaders(HeadersResponse { response }));
         Some(ProcessingResponse { mode_override: Some(messages::with_request_body()), ..go_on })
+    }
+
+    /// The pod that the request would be sent to if its body had no id.
+    fn owner_without_body(&self, target: &Target, request: &Headers) -> Option<SocketAddr> {
+        self.keeper.update(|fleet, now| {
+            let mut trial = fleet.request(target, request.clone(), now)?;
+            fleet.withdraw(&mut trial, now);
+            match trial.route {
+                Route::Pinned(_, address) | Route::Placed(_, address) => Some(address),
+                _ => None,
+            }
+        })
     }
 
     async fn route(&mut self, routing: Routing) -> Option<ProcessingResponse> {
@@ -262,6 +283,10 @@ impl Drop for Call {
             (false, false) => fleet.finish(exchange, now),
         });
     }
+}
+
+fn is_unsized(request: &Headers) -> bool {
+    request.first("content-length").is_none()
 }
 
 /// The entries of the service's settings that look for an id in this request's body.
