@@ -60,10 +60,14 @@ async fn respond(pod: &Pod, request: Request) -> Response {
 
         "wait" => {
             pod.waiting.fetch_add(1, Ordering::Relaxed);
-            pod.proceed.cancelled().await.into_response()
+            pod.proceed.cancelled().await;
+            ().into_response()
         }
         "waiting" => pod.waiting.load(Ordering::Relaxed).to_string().into_response(),
-        "proceed" => pod.proceed.cancel().into_response(),
+        "proceed" => {
+            pod.proceed.cancel();
+            ().into_response()
+        }
         _ => digest(&body).into_response(),
     }
 }
