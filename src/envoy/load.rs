@@ -52,6 +52,8 @@ async fn serve(
     mut reports: Streaming<LoadStatsRequest>,
     orders: mpsc::Sender<Result<LoadStatsResponse, Status>>,
 ) -> Option<()> {
+    // The first message only names the proxy. It must not pass for a report that nothing is in flight.
+    reports.message().await.ok()??;
     let (mut changes, mut clusters) = (keeper.follow(), BTreeMap::new());
     let mut fallen_behind = std::pin::pin!(fallen_behind(keeper));
     loop {

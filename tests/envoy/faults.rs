@@ -438,7 +438,8 @@ async fn a_stream_keeps_its_session_after_the_replica_that_followed_it_has_gone(
     set_idle_timeout(rig, 1.0).await;
     wait_for_sessions(rig, listening.len()).await;
     rig.cli(&["drain", pod]).await;
-    pause(3.0).await;
+    // Envoy takes 5 s to report its load to a new replica.
+    pause(8.0).await;
     assert_eq!(rig.held(pod).await["sessions"], listening.iter().filter(|session| session.pod == *pod).count());
     assert!(count_broken(&client, &control).await > 0, "the control broke no session");
     assert_eq!(count_broken(&client, &listening).await, 0);
