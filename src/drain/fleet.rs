@@ -108,6 +108,11 @@ impl Fleet {
         self.0.topology().members(service)
     }
 
+    /// The service's pods that only another replica's sources list.
+    pub(crate) fn peers_members<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = &'a Pod> {
+        self.0.topology().peers_members(service)
+    }
+
     pub fn services_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Service> {
         self.0.topology().services_of(pod)
     }

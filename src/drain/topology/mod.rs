@@ -68,6 +68,10 @@ impl Topology {
         service.members.iter().filter_map(|uid| self.pods.get(uid))
     }
 
+    pub fn peers_members<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = &'a Pod> {
+        self.peers_pods.values().filter(|pod| pod.membership(&service.spec.name).is_some())
+    }
+
     pub fn services_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Service> {
         pod.spec().services.keys().filter_map(|name| self.services.get(name))
     }

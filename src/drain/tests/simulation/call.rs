@@ -1,0 +1,92 @@
+//! A replica's side of a request, as in `ext_proc/call.rs` and `cache.rs`.
+
+use std::time::Duration;
+
+use super::clients::Message;
+use super::excuses::pin_key;
+use super::plan::{Ids, Plan, Setup};
+use super::pods::address;
+use super::replica::Replica;
+use crate::drain::caching::Grant;
+use crate::drain::exchange::{Exchange, Upstream};
+use crate::drain::placement::{Route, Target};
+use crate::drain::tests::chat;
+use crate::session::time::Time;
+
+const PASS_ON_ONCE_IN: Duration = Duration::from_secs(2);
+
+fn target() -> Target {
+    Target { service: chat(), port: 80, subset: String::new() }
+}
+
+impl Replica {
+    /// `None` if it passes the question on. `cached` is the pod that the proxy remembers.
+    pub fn route(&mut self, plan: &Plan, message: &Message, cached: Option<u32>, now: Time) -> Option<Exchange> {
+        let mut exchange = self.begin(plan, message);
+        if exchange.has_unknown_id() {
+            let has_caught_up = self.catch_up();
+            self.reconsider(&mut exchange);
+            let can_pass_on = !has_caught_up && cached.is_none() && self.keeper.read(|fleet, _| fleet.replicas() > 1);
+            if let Some(key) = exchange.unowned_key().filter(|_| can_pass_on)
+                && self.passed_on.get(&key).is_none_or(|at| now >= *at + PASS_ON_ONCE_IN)
+            {
+                self.passed_on.insert(key, now);
+                self.keeper.update(|fleet, now| fleet.withdraw(&mut exchange, now));
+                return None;
+            }
+        }
+        if let Some(pod) = cached.filter(|_| !matches!(exchange.route, Route::Pinned(..))) {
+            self.keeper.update(|fleet, now| fleet.heed_cache(&target(), &mut exchange, address(pod), now));
+        }
+        Some(exchange)
+    }
+
+    pub fn reconsider(&self, exchange: &mut Exchange) {
+        self.keeper.update(|fleet, now| fleet.reconsider(&target(), exchange, now));
+    }
+
+    pub fn learn(&mut self, plan: &Plan, exchange: &mut Exchange, message: &Message) -> Option<Grant> {
+        let upstream = Upstream { pod: message.pod.map(address), proxy: None };
+        let grant = self.keeper.update(|fleet, now| {
+            fleet.response(exchange, upstream, &message.response(plan.ids), now);
+            fleet.grant(exchange, plan.setup == Setup::File, now)
+        });
+        self.note_told(message, plan.ids == Ids::Chosen);
+        self.catch_up();
+        grant
+    }
+
+    pub fn finish(&self, mut exchange: Exchange) {
+        self.keeper.update(|fleet, now| fleet.finish(&mut exchange, now));
+    }
+
+    /// The cache routed the request, and its response matters.
+    pub fn tell(&mut self, plan: &Plan, message: &Message) -> Grant {
+        self.catch_up();
+        let mut exchange = self.begin(plan, message);
+        let grant = self.learn(plan, &mut exchange, message);
+        self.finish(exchange);
+        grant.unwrap_or_default()
+    }
+
+    pub fn note_missed(&mut self, plan: &Plan, messages: &[Message]) {
+        self.catch_up();
+        for message in messages {
+            let (request, response) = (message.request(plan.ids), message.response(plan.ids));
+            let pod = address(message.pod.unwrap());
+            self.keeper.update(|fleet, now| fleet.note_missed(&target(), request, pod, &response, now));
+            self.note_told(message, plan.ids == Ids::Chosen);
+        }
+    }
+
+    fn begin(&self, plan: &Plan, message: &Message) -> Exchange {
+        self.keeper.update(|fleet, now| fleet.request(&target(), message.request(plan.ids), now)).unwrap()
+    }
+
+    /// For the oracle: the replica has seen the id that the client will use next.
+    fn note_told(&self, message: &Message, with_carried_id: bool) {
+        let id = message.minted.as_ref().or(message.id.as_ref().filter(|_| with_carried_id));
+        let key = id.map(|id| self.keeper.read(|fleet, _| pin_key(fleet.key(), id)));
+        self.wire.lock().delivered.extend(key);
+    }
+}
