@@ -27,6 +27,8 @@ pub(super) struct Peers {
     linked: Option<Time>,
     /// When this replica last had all that the store had.
     synced: Time,
+    /// When a replica last left or died.
+    changed: Time,
     /// Records of services that our own watch has yet to show, and when the first of each came.
     early_ids: HashMap<Name, (Time, VecDeque<Record>)>,
     early_pods: HashMap<PodUid, (Time, PodRecord)>,
@@ -57,6 +59,11 @@ impl Peers {
 
     pub fn synced_at(&self) -> Time {
         self.synced
+    }
+
+    /// When a replica last left or died, or this one last reached the store. Proxies look for another replica then.
+    pub fn last_change(&self) -> Time {
+        self.changed.max(self.linked.unwrap_or_default())
     }
 
     pub fn loads<'a>(&'a self, uid: &'a PodUid, is_departure: bool) -> impl Iterator<Item = &'a PeerPodLoad> {
@@ -125,8 +132,9 @@ impl Peers {
         gap
     }
 
-    pub fn note_farewell(&mut self, id: &str) {
+    pub fn note_farewell(&mut self, id: &str, now: Time) {
         self.others.remove(id);
+        self.changed = now;
     }
 
     /// A heartbeat that was in the store already. It may be a dead replica's, so it confirms nothing.
@@ -139,7 +147,11 @@ impl Peers {
         self.synced = now;
         let linked = *self.linked.get_or_insert(now);
         let dead = self.others.extract_if(.., |_, peer| now >= linked.max(peer.heard) + DEAD_AFTER);
-        dead.map(|(id, peer)| (id, peer.presence)).collect()
+        let dead: Vec<_> = dead.map(|(id, peer)| (id, peer.presence)).collect();
+        if !dead.is_empty() {
+            self.changed = now;
+        }
+        dead
     }
 
     pub fn note_cut_off(&mut self) {

@@ -58,7 +58,7 @@ impl Coordinator {
                 .map(|name| self.scopes.in_flight(name, uid))
                 .sum(),
             load: self.loads.on(uid, counts),
-            has_load_reports: self.loads.has_reports(now),
+            has_load_reports: self.loads.has_all_reports(self.peers.last_change().max(self.scopes.last_gap()), now),
             report: self.drains.report(uid).filter(|_| !is_departure),
             peers,
             lead_over_wall_clock: self.lead_over_wall_clock,

@@ -80,7 +80,7 @@ impl Coordinator {
                 record.into_iter().for_each(|record| self.peers.keep_pod(*record, now));
                 self.merge_peer_record(&uid, now);
             }
-            Record::Change(Change::Replica(id, None)) => self.peers.note_farewell(&id),
+            Record::Change(Change::Replica(id, None)) => self.peers.note_farewell(&id, now),
             Record::Change(Change::Replica(id, Some(presence))) => {
                 _ = self.peers.note_heartbeat(id, presence, None, now)
             }

@@ -48,8 +48,9 @@ impl Loads {
         counts.filter(|(service, _)| counts_service(service)).map(|(_, count)| count).sum()
     }
 
-    pub fn has_reports(&self, now: Time) -> bool {
-        self.0.values().any(|load| load.is_current(now))
+    /// Whether some proxy reports, and all that were looking for a replica at `disturbed` have had time to find one.
+    pub fn has_all_reports(&self, disturbed: Time, now: Time) -> bool {
+        now >= disturbed + RECONNECT_TIME && self.0.values().any(|load| load.is_current(now))
     }
 
     /// Until when some proxy's load is unknown.

@@ -23,7 +23,7 @@ pub(in crate::drain) struct Evidence<'a> {
     pub followed: u32,
     /// Requests on the pod as this replica's plain Envoys count them, which overlaps with `followed`.
     pub load: u32,
-    /// Some plain Envoy is reporting its load to this replica.
+    /// Plain Envoys are reporting their load, and none can be on its way from one replica to another.
     pub has_load_reports: bool,
     /// The hook's last report, and when it came.
     pub report: Option<(Time, Report)>,

@@ -63,11 +63,12 @@ impl Sim {
     }
 
     pub(super) fn note_stream_use(&mut self, request: &mut Request) {
-        let follower = request.call.as_ref().map(|(replica, _)| &self.replicas[replica]);
+        let follower = request.call.as_ref().and_then(|(replica, _)| self.replicas.get(replica));
         let is_followed = follower.is_some_and(|replica| replica.is_in_step(self.now));
+        let is_load_known = self.is_load_known(request.proxy);
         let Some(session) = self.sessions.get_mut(&request.message.session) else { return };
         let is_old = request.streaming_since().is_some_and(|since| self.now >= since + TIME_TO_RECORD);
-        request.is_on_record |= is_followed && is_old;
+        request.is_on_record = (is_followed && is_old) || (request.is_on_record && is_load_known);
         session.last_used = self.now;
         if (is_followed || request.is_on_record) && session.lost_by.is_none() {
             session.last_observable_use = self.now;

@@ -39,6 +39,8 @@ pub struct Proxy {
     /// Whether each pod takes new sessions.
     pub endpoints: BTreeMap<u32, bool>,
     source: Option<Source>,
+    /// When it last reported its load to a replica that follows the log.
+    load_shared: Time,
     /// The table of the replica that last gave it config.
     table_id: Option<String>,
 }
@@ -101,6 +103,11 @@ impl Sim {
         self.plan.setup == Setup::File && source.is_none_or(|source| !source.known_pods.contains(&pod))
     }
 
+    /// Whether the replicas can tell the proxy from one that has exited, with all its streams.
+    pub(super) fn is_load_known(&self, proxy: usize) -> bool {
+        self.plan.setup == Setup::Mesh || self.now < self.proxies[proxy].load_shared + KEEPALIVE
+    }
+
     fn check_health(&mut self, index: usize) {
         let (proxy, now) = (&mut self.proxies[index], self.now);
         proxy.cut_from.retain(|replica, _| self.replicas.contains_key(replica));
@@ -141,6 +148,9 @@ impl Sim {
         let proxy = &mut self.proxies[index];
         let source = proxy.source.as_mut().unwrap();
         source.heard = now;
+        if self.replicas[&number].is_in_step(now) {
+            proxy.load_shared = now;
+        }
         source.known_pods =
             self.pods.keys().copied().filter(|pod| self.replicas[&number].was_told_of_pod(*pod)).collect();
         let own = self.requests.iter().filter(|request| request.proxy == index);
