@@ -14,6 +14,8 @@ use crate::timing::SILENT_AFTER;
 
 /// Two watches of one cluster differ for less than this in the ordinary course of things.
 const WATCH_SLACK: Duration = Duration::from_secs(10);
+/// The most that two translations between replicas' clocks add to a time.
+const LONGEST_ECHO: Duration = Duration::from_secs(2);
 
 impl Coordinator {
     pub fn touch_all(&mut self, now: Time) {
@@ -44,6 +46,15 @@ impl Coordinator {
 
     pub fn mark_untracked_sessions(&mut self, uid: &PodUid, until: Time) {
         if self.topology.lend_record(uid).is_some_and(|pod| drains::mark_untracked_sessions(pod, until)) {
+            self.save_pod(uid);
+        }
+    }
+
+    /// Our own time comes back a little later from a replica whose clock differs. Saving that would start an endless echo.
+    pub(super) fn merge_untracked_sessions(&mut self, uid: &PodUid, until: Time) {
+        let Some(pod) = self.topology.lend_record(uid) else { return };
+        let may_be_echo = pod.unseen_until.is_some_and(|ours| until < ours + LONGEST_ECHO);
+        if drains::mark_untracked_sessions(pod, until) && !may_be_echo {
             self.save_pod(uid);
         }
     }

@@ -139,7 +139,7 @@ impl Coordinator {
         let order = lifecycle::merge_order(ours, &theirs);
         self.carry_out(uid, order, now);
         if let Some(until) = theirs.unseen_until {
-            self.mark_untracked_sessions(uid, until);
+            self.merge_untracked_sessions(uid, until);
         }
         let Some(ours) = self.topology.lend_record(uid) else { return };
         if lifecycle::is_ahead(ours, &theirs) {

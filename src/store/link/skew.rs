@@ -28,6 +28,12 @@ impl Skew {
                 Record::Id(_, record) => shift(&mut record.pin.last_used),
                 Record::Removal(_, Removal { cause: RemovalCause::Expired(last_used), .. }) => shift(last_used),
                 Record::Change(Change::Uses(_, uses)) => uses.iter_mut().for_each(|(_, at)| shift(at)),
+                Record::Change(Change::Pod(_, Some(pod))) => {
+                    if let Some(until) = &mut pod.unseen_until {
+                        shift(until);
+                        *until = now.rounded_up_to_second().min(*until);
+                    }
+                }
                 _ => {}
             }
         }
