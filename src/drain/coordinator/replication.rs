@@ -96,6 +96,11 @@ impl Coordinator {
 
     /// As `absorb`, for what a store holds that may have been restored from a snapshot.
     pub fn absorb_stored(&mut self, record: Record, now: Time) {
+        if let Record::Id(name, id) = &record
+            && self.topology.pod(&id.pin.owner).is_some_and(Pod::is_released)
+        {
+            return self.output.records.push(Record::Removal(name.clone(), Removal::of(id, RemovalCause::PodGone)));
+        }
         let name = record.table().cloned();
         if let Some(mut scope) = name.and_then(|name| self.scope(&name)) {
             return scope.absorb_stored(record, now);
