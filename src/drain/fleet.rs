@@ -463,6 +463,16 @@ impl Fleet {
         self.0.synced(now);
     }
 
+    /// The log no longer had our place, so the store's records have been read instead.
+    pub(crate) fn note_refill(&mut self, now: Time) {
+        self.0.note_refill(now);
+    }
+
+    /// Whether another replica may have missed our pods' records since the last call.
+    pub(crate) fn take_request_for_pods(&mut self) -> bool {
+        self.0.take_request_for_pods()
+    }
+
     /// The store is out of reach. Others may be using sessions that look idle from here.
     pub fn cut_off(&mut self, _now: Time) {
         self.0.cut_off();

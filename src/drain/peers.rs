@@ -29,6 +29,10 @@ pub(super) struct Peers {
     synced: Time,
     /// When a replica last left or died.
     changed: Time,
+    /// When this replica last read the store in place of the log.
+    pub last_refill: Time,
+    /// Another replica has done that, and has yet to be told of our pods.
+    pub owes_pods: bool,
     /// Records of services that our own watch has yet to show, and when the first of each came.
     early_ids: HashMap<Name, (Time, VecDeque<Record>)>,
     early_pods: HashMap<PodUid, (Time, PodRecord)>,
@@ -128,6 +132,9 @@ impl Peers {
             |detail: &Option<Box<HeartbeatDetail>>| detail.as_ref().map_or(Time(0), |detail| detail.last_gap);
         let is_news = last_gap(&detail) > known.map_or(Time(0), |peer| last_gap(&peer.detail));
         let gap = is_news.then(|| by_our_clock(last_gap(&detail)).min(now));
+        let last_refill = |detail: &HeartbeatDetail| detail.last_refill;
+        let refilled_before = known.and_then(|peer| peer.detail.as_deref()).map_or(Time(0), last_refill);
+        self.owes_pods |= detail.as_deref().is_some_and(|detail| last_refill(detail) > refilled_before);
         self.others.insert(id, Peer { heard: by_our_clock(presence.at), offset_ms: Some(offset), presence, detail });
         gap
     }

@@ -56,6 +56,8 @@ pub(crate) struct HeartbeatDetail {
     pub id_collisions: BTreeMap<Name, u64>,
     /// When its last gap ended.
     pub last_gap: Time,
+    /// When it last read the store in place of the log. It cannot tell which pods there are still running.
+    pub last_refill: Time,
 }
 
 /// As [`Output`], with whole records.

@@ -106,7 +106,7 @@ impl Coordinator {
             return scope.absorb_stored(record, now);
         }
         match record {
-            // The record may be of a pod that is long gone.
+            // The record may be of a pod that is long gone. The other replicas will say so again if it is not.
             Record::Change(Change::Pod(uid, _)) if self.topology.pod(&uid).is_none() => {}
             record if record.replica().is_some() => self.load(record, now),
             record => self.absorb(record, now),
@@ -160,6 +160,7 @@ impl Coordinator {
             first_requests: self.scopes.contested_first_requests(&self.topology, self.policy.settle),
             id_collisions: self.scopes.id_collisions(),
             last_gap: self.scopes.last_gap(),
+            last_refill: self.peers.last_refill,
             ..HeartbeatDetail::default()
         };
         for pod in self.leaving() {
@@ -191,6 +192,15 @@ impl Coordinator {
             busy.for_each(|(uid, _)| self.lose_streams(uid, now));
             self.output.records.push(Change::Replica(id, None).into());
         }
+    }
+
+    pub fn note_refill(&mut self, now: Time) {
+        self.peers.last_refill = now;
+        self.note_fault(FaultKind::StoreLostWrites, now);
+    }
+
+    pub fn take_request_for_pods(&mut self) -> bool {
+        std::mem::take(&mut self.peers.owes_pods)
     }
 
     pub fn cut_off(&mut self) {

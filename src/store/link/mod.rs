@@ -220,7 +220,7 @@ impl<S: SharedStore> Link<S> {
             cursor = (next != 0).then_some(next);
         }
         self.commit(backlog, Operation::Pin).await?;
-        self.keeper.update(|fleet, now| fleet.note_fault(FaultKind::StoreLostWrites, now));
+        self.keeper.update(|fleet, now| fleet.note_refill(now));
         self.republish = Some(Republish::begin(&self.keeper, true));
         Ok(())
     }
@@ -237,6 +237,9 @@ impl<S: SharedStore> Link<S> {
                 unstored.retry_at = now + unstored.backoff;
                 self.republish = Some(Republish::begin(&self.keeper, has_newcomer));
             }
+        }
+        if self.republish.is_none() && self.keeper.update(|fleet, _| fleet.take_request_for_pods()) {
+            self.republish = Some(Republish::of_pods(&self.keeper));
         }
         let Some(republish) = &mut self.republish else { return Ok(()) };
         let (records, is_logged) = (republish.next(&self.keeper), republish.is_logged);

@@ -23,6 +23,11 @@ impl Republish {
         Self { is_logged, services: tables.clone(), tables, page: 0 }
     }
 
+    /// Only the services and their pods.
+    pub fn of_pods(keeper: &Keeper) -> Self {
+        Self { tables: Vec::new(), ..Self::begin(keeper, true) }
+    }
+
     /// Empty when all has been written.
     pub fn next(&mut self, keeper: &Keeper) -> Vec<Record> {
         let mut records = Vec::new();
