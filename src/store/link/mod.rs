@@ -142,6 +142,13 @@ impl<S: SharedStore> Link<S> {
         if let Err(error) = self.commit(&batch.records, Operation::Pin).await {
             return self.begin_outage(&error, std::mem::take(&mut batch.records));
         }
+        // Replicas that leave together each count on another to stay. The last one stays on record.
+        let is_farewell =
+            |record: &Record| matches!(record, Record::Change(Change::Replica(id, None)) if id == self.keeper.id());
+        if batch.records.iter().any(is_farewell) && self.keeper.read(|fleet, _| fleet.replicas() == 1) {
+            let last = self.keeper.read(|fleet, now| fleet.heartbeat(self.keeper.id(), now));
+            let _ = self.commit(&[last], Operation::Pin).await;
+        }
         drop(batch);
         if let Err(error) = self.republish_a_page().await {
             self.begin_outage(&error, Vec::new());
