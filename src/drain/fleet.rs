@@ -463,6 +463,12 @@ impl Fleet {
         self.0.synced(now);
     }
 
+    /// As `synced`, for a read of the store that began at `began` and has ended only `now`.
+    pub(crate) fn synced_as_of(&mut self, began: Time, now: Time) {
+        self.0.note_if_behind(now);
+        self.0.synced(began);
+    }
+
     /// The log no longer had our place, so the store's records have been read instead.
     pub(crate) fn note_refill(&mut self, now: Time) {
         self.0.note_refill(now);

@@ -17,6 +17,8 @@ use crate::timing::{DEAD_AFTER, HEARTBEAT_TTL, SILENT_AFTER};
 /// How long a record waits for our own watch to show what it is about.
 const WATCH_LAG: Duration = Duration::from_secs(3600);
 const MAX_EARLY_RECORDS: usize = 1_000_000;
+/// After this long, a replica that fell silent is taken to have stopped.
+const MISSING_FOR: Duration = Duration::from_secs(3600);
 /// How much further apart two clocks may have drifted with each heartbeat.
 const DRIFT_MS: i64 = 1;
 
@@ -27,6 +29,8 @@ pub(super) struct Peers {
     linked: Option<Time>,
     /// When this replica last had all that the store had.
     synced: Time,
+    /// The replicas that fell silent, and when. One that is only cut off still answers proxies that have no better one.
+    missing: HashMap<String, Time>,
     /// When a replica last left or died.
     changed: Time,
     /// When this replica last read the store in place of the log.
@@ -55,6 +59,10 @@ impl Peers {
 
     pub fn ids(&self) -> Vec<String> {
         self.others.keys().cloned().collect()
+    }
+
+    pub fn is_any_missing(&self) -> bool {
+        !self.missing.is_empty()
     }
 
     pub fn is_linked(&self) -> bool {
@@ -135,12 +143,16 @@ impl Peers {
         let last_refill = |detail: &HeartbeatDetail| detail.last_refill;
         let refilled_before = known.and_then(|peer| peer.detail.as_deref()).map_or(Time(0), last_refill);
         self.owes_pods |= detail.as_deref().is_some_and(|detail| last_refill(detail) > refilled_before);
+        self.missing.remove(&id);
         self.others.insert(id, Peer { heard: by_our_clock(presence.at), offset_ms: Some(offset), presence, detail });
         gap
     }
 
     pub fn note_farewell(&mut self, id: &str, now: Time) {
-        self.others.remove(id);
+        // Another replica may have written this, on finding it dead.
+        if self.others.remove(id).is_some_and(|peer| now >= peer.heard + SILENT_AFTER) {
+            self.missing.insert(id.into(), now);
+        }
         self.changed = now;
     }
 
@@ -155,7 +167,9 @@ impl Peers {
         let linked = *self.linked.get_or_insert(now);
         let dead = self.others.extract_if(.., |_, peer| now >= linked.max(peer.heard) + DEAD_AFTER);
         let dead: Vec<_> = dead.map(|(id, peer)| (id, peer.presence)).collect();
-        if !dead.is_empty() {
+        self.missing.retain(|_, since| now < *since + MISSING_FOR);
+        for (id, _) in &dead {
+            self.missing.insert(id.clone(), now);
             self.changed = now;
         }
         dead

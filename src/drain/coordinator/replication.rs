@@ -194,6 +194,13 @@ impl Coordinator {
         }
     }
 
+    /// While this replica is behind, proxies like it no better than one that is cut off, which tells nobody what it does.
+    pub fn note_if_behind(&mut self, now: Time) {
+        if self.peers.is_any_missing() && self.is_behind(now) && now > self.scopes.last_gap() {
+            self.note_gap(self.peers.synced_at(), now.rounded_up_to_second());
+        }
+    }
+
     pub fn note_refill(&mut self, now: Time) {
         self.peers.last_refill = now;
         self.note_fault(FaultKind::StoreLostWrites, now);

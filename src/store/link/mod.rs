@@ -291,7 +291,7 @@ impl<S: SharedStore> Link<S> {
             self.absorb(refused, Fleet::absorb_record);
             page.entries.into_iter().try_for_each(|entry| self.follow(entry))?;
             if page.is_all {
-                self.keeper.update(|fleet, _| fleet.synced(began));
+                self.keeper.update(|fleet, now| fleet.synced_as_of(began, now));
             }
             if page.is_all && chunks.len() == 0 {
                 return Ok(());
