@@ -7,7 +7,7 @@ use crate::drain::model::Name;
 use crate::drain::output::Change;
 use crate::drain::record::{HeartbeatDetail, Record, Removal, RemovalCause};
 use crate::drain::replica::{PeerPodLoad, Presence};
-use crate::drain::state::Phase;
+use crate::drain::state::{Cause, Drain, Phase};
 use crate::drain::topology::Pod;
 use crate::session::id::{HashKey, PodUid};
 use crate::session::table::IdRecord;
@@ -164,7 +164,9 @@ impl Coordinator {
             ..HeartbeatDetail::default()
         };
         for pod in self.leaving() {
-            let Some(drain) = self.drain_of(pod).filter(|_| pod.phase() != Some(Phase::Exited)) else { continue };
+            // A replica that hears of a removal only after our release cannot tell that it is the same one, and asks anew.
+            let matters = |drain: &&Drain| pod.phase() != Some(Phase::Exited) || drain.cause == Cause::Removed;
+            let Some(drain) = self.drain_of(pod).filter(matters) else { continue };
             let (uid, evidence) = (&pod.spec().uid, self.evidence(pod, drain, now));
             let load = PeerPodLoad {
                 in_flight: evidence.followed,
