@@ -171,7 +171,10 @@ fn cluster(spec: &ServiceSpec, port: &Port) -> Cluster {
 
 fn statuses(fleet: &Fleet, service: &Service, port: &Port) -> Statuses {
     let name = &service.spec.name;
-    let mut statuses = Statuses::new();
+    // Envoy follows a pin only to one of its endpoints, and a session may be on a pod that only another replica lists.
+    let elsewhere = fleet.peers_members(service).filter(|pod| pod.spec().health != Health::Down);
+    let addresses = elsewhere.filter_map(|pod| pod.membership(name)?.addresses.get(&port.number));
+    let mut statuses: Statuses = addresses.map(|at| (*at, HealthStatus::Draining)).collect();
     for pod in fleet.members(service).filter(|pod| pod.spec().health != Health::Down) {
         let status = match (pod.is_leaving(name), pod.spec().health) {
             (true, _) => HealthStatus::Draining,

@@ -132,7 +132,7 @@ impl Coordinator {
 
     fn sweep(&mut self, now: Time) {
         self.scopes.measure_usage(&self.topology);
-        self.topology.forget_old_peers_pods(now);
+        self.output.services.extend(self.topology.forget_old_peers_pods(now));
         self.discard_abandoned_records(now);
         self.topology.finished_services().iter().for_each(|name| self.delete_service(name));
     }

@@ -76,7 +76,7 @@ impl Coordinator {
         match record {
             Record::Change(Change::Uses(name, uses)) => _ = self.scope(&name).map(|mut scope| scope.absorb_uses(uses)),
             Record::Change(Change::Pod(uid, record)) => {
-                self.topology.note_peers_pod(&uid, record.as_deref(), now);
+                self.output.services.extend(self.topology.note_peers_pod(&uid, record.as_deref(), now));
                 record.into_iter().for_each(|record| self.peers.keep_pod(*record, now));
                 self.merge_peer_record(&uid, now);
             }

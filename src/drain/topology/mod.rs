@@ -113,16 +113,20 @@ impl Topology {
     }
 
     /// Takes another replica's word for a pod that our own sources do not list. `None` if that replica has forgotten it.
-    pub fn note_peers_pod(&mut self, uid: &PodUid, record: Option<&PodRecord>, now: Time) {
+    /// Returns the services whose endpoints may have changed.
+    pub fn note_peers_pod(&mut self, uid: &PodUid, record: Option<&PodRecord>, now: Time) -> Vec<Name> {
         let is_listed = |record: &&PodRecord| record.spec.services.keys().any(|name| self.services.contains_key(name));
-        match record.filter(is_listed).filter(|_| !self.pods.contains_key(uid)) {
+        let before = match record.filter(is_listed).filter(|_| !self.pods.contains_key(uid)) {
             Some(record) => self.peers_pods.insert(uid.clone(), Pod { record: record.clone(), changed: now }),
             None => self.peers_pods.remove(uid),
         };
+        before.iter().chain(self.peers_pods.get(uid)).flat_map(|pod| pod.spec().services.keys().cloned()).collect()
     }
 
-    pub fn forget_old_peers_pods(&mut self, now: Time) {
-        self.peers_pods.retain(|_, pod| now < pod.changed + PEERS_POD_TTL);
+    /// Returns the services that had them.
+    pub fn forget_old_peers_pods(&mut self, now: Time) -> Vec<Name> {
+        let old = self.peers_pods.extract_if(|_, pod| now >= pod.changed + PEERS_POD_TTL);
+        old.flat_map(|(_, pod)| pod.record.spec.services.into_keys()).collect()
     }
 
     /// Since when another replica has listed a pod that our own sources do not.
