@@ -37,7 +37,12 @@ impl<'a> SessionScope<'a> {
                 session
             }
             // Another request's answer came first.
-            Some((session, _)) if self.served_session(key, now).is_some() => session,
+            Some((session, owner)) if self.served_session(key, now).is_some() => {
+                if owner != *pod {
+                    self.note_untracked(pod);
+                }
+                session
+            }
             _ if self.adopt(exchange, id, reading, pod, now) => {
                 exchange.adopted_at = Some(now);
                 // Only this client has our cookie, so what the response mints joins it.
