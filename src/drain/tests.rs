@@ -3,6 +3,7 @@
 mod app;
 mod applications;
 mod browser;
+mod faults;
 mod ids;
 mod merging;
 mod replicas;

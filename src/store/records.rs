@@ -218,3 +218,57 @@ fn json(value: &impl Serialize) -> Vec<u8> {
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::drain::model::ServiceSpec;
+    use crate::session::settings::settings;
+
+    fn service() -> Stored {
+        let spec = ServiceSpec { name: "chat".into(), settings: settings(&[("session", "mcp")]), ..Default::default() };
+        let record = Box::new(ServiceRecord { spec, retired: None });
+        Codec::default().encode(&Change::Service("chat".into(), Some(record)).into())
+    }
+
+    fn parse(bytes: &[u8]) -> Value {
+        serde_json::from_slice(bytes).unwrap()
+    }
+
+    fn rewrite(key: &[u8], value: &Value, detail: &Value) -> (Value, Value) {
+        let mut codec = Codec::default();
+        let record = codec.decode(key, &json(value), &json(detail), false).unwrap().unwrap();
+        let stored = codec.encode(&record);
+        (parse(&stored.value.unwrap()), parse(&stored.detail))
+    }
+
+    #[test]
+    fn fields_and_settings_of_a_newer_release_are_written_back() {
+        let stored = service();
+        let (mut value, mut detail) = (parse(&stored.value.unwrap()), parse(&stored.detail));
+        value["colour"] = json!("red");
+        value["spec"]["a/b"] = json!({ "shade": 3 });
+        detail["settings"]["colour"] = json!("blue");
+        assert_eq!(rewrite(&stored.key, &value, &detail), (value, detail));
+    }
+
+    #[test]
+    fn an_unknown_setting_in_the_value_is_kept_too() {
+        let stored = service();
+        let mut value = parse(&stored.value.unwrap());
+        value["spec"]["settings"]["colour"] = json!("blue");
+        assert_eq!(rewrite(&stored.key, &value, &Value::Null).0, value);
+    }
+
+    #[test]
+    fn a_record_of_an_unknown_kind_is_skipped_and_a_damaged_one_is_not() {
+        let decode = |key: &[u8], value: &[u8], is_removal| Codec::default().decode(key, value, b"", is_removal);
+        let pin = [&b"3"[..], &[0; 16], b"chat"].concat();
+        assert_eq!(decode(b"9lease", b"{}", false).unwrap(), None);
+        assert_eq!(decode(b"9lease", b"", true).unwrap(), None);
+        assert_eq!(decode(&pin, b"Z", false).unwrap(), None);
+        assert!(decode(&pin, b"L", false).is_err());
+    }
+}

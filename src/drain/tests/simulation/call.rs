@@ -47,11 +47,13 @@ impl Replica {
 
     pub fn learn(&mut self, plan: &Plan, exchange: &mut Exchange, message: &Message) -> Option<Grant> {
         let upstream = Upstream { pod: message.pod.map(address), proxy: None };
+        let before = self.limit_counts();
         let grant = self.keeper.update(|fleet, now| {
             fleet.response(exchange, upstream, &message.response(plan.ids), now);
             fleet.grant(exchange, plan.setup == Setup::File, now)
         });
         self.note_told(message, plan.ids == Ids::Chosen);
+        self.note_limits(plan, before);
         self.catch_up();
         grant
     }
@@ -71,12 +73,23 @@ impl Replica {
 
     pub fn note_missed(&mut self, plan: &Plan, messages: &[Message]) {
         self.catch_up();
+        let before = self.limit_counts();
         for message in messages {
             let (request, response) = (message.request(plan.ids), message.response(plan.ids));
             let pod = address(message.pod.unwrap());
             self.keeper.update(|fleet, now| fleet.note_missed(&target(), request, pod, &response, now));
             self.note_told(message, plan.ids == Ids::Chosen);
         }
+        self.note_limits(plan, before);
+    }
+
+    fn limit_counts(&self) -> (u64, u64) {
+        self.keeper.read(|fleet, _| (fleet.totals().over_limit, fleet.counters().sessions_evicted))
+    }
+
+    fn note_limits(&mut self, plan: &Plan, before: (u64, u64)) {
+        let (after, is_full) = (self.limit_counts(), self.sessions() >= plan.max_sessions);
+        self.was_full = (is_full && after.0 > before.0, is_full && after.1 > before.1);
     }
 
     fn begin(&self, plan: &Plan, message: &Message) -> Exchange {

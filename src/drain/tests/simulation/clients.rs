@@ -23,6 +23,8 @@ pub struct Session {
     pub last_used: Time,
     /// The last use that a replica which follows the log could know of, or could know that it has missed.
     pub last_observable_use: Time,
+    /// Why a later use was not.
+    pub hidden_by: Excuse,
     /// Why the replicas may have lost it for good.
     pub lost_by: Option<Excuse>,
     pub has_stream: bool,
@@ -94,7 +96,12 @@ impl Sim {
         if message.kind == Kind::End {
             self.sessions.remove(&message.session);
         }
-        Duration::from_millis(if self.random.random_bool(0.15) { self.random.random_range(0..2000) } else { 0 })
+        let is_first = self.sessions.get(&message.session).is_some_and(|session| !session.is_established);
+        Duration::from_millis(if self.random.random_bool(if is_first { 0.5 } else { 0.15 }) {
+            self.random.random_range(0..2000)
+        } else {
+            0
+        })
     }
 
     /// The client has the response's headers.
@@ -115,6 +122,7 @@ impl Sim {
             is_returned: false,
             last_used: now,
             last_observable_use: Time(0),
+            hidden_by: Excuse::UsedInPartition,
             lost_by: None,
             has_stream: false,
             unreported: Vec::new(),

@@ -90,10 +90,6 @@ impl Replica {
     pub fn was_told_of_id(&self, id: &str) -> bool {
         self.wire.lock().delivered.contains(&self.keeper.read(|fleet, _| pin_key(fleet.key(), id)))
     }
-
-    pub fn was_told_of_pod(&self, pod: u32) -> bool {
-        self.shown.contains(&pod) || self.wire.lock().delivered.contains(&codec::encode(&Change::Pod(uid(pod), None)).0)
-    }
 }
 
 impl Sim {
@@ -122,6 +118,15 @@ impl Sim {
         }
         let Signs { last_seen, owed } = &mut self.signs;
         owed.retain(|(excuse, since)| !excuse.signs().iter().any(|sign| last_seen.get(sign) >= Some(since)));
+    }
+
+    /// Whether the replica's own sources have shown the pod, or it has had the word of a replica whose sources have.
+    pub(super) fn should_know_pod(&self, replica: u32, pod: u32) -> bool {
+        let replica = &self.replicas[&replica];
+        let was_told = || replica.wire.lock().delivered.contains(&codec::encode(&Change::Pod(uid(pod), None)).0);
+        let can_tell = |other: &Replica| other.is_in_step(self.now) && other.shown.contains(&pod);
+        replica.shown.contains(&pod)
+            || (replica.is_in_step(self.now) && was_told() && self.replicas.values().any(can_tell))
     }
 
     /// Whether the store has had the id since it last lost writes, or a replica that was told of it could have shared it.

@@ -12,10 +12,10 @@ mod oracle;
 mod plan;
 mod pods;
 mod proxy;
-mod replica;
+pub(super) mod replica;
 mod requests;
-mod valkey;
-mod wire;
+pub(super) mod valkey;
+pub(super) mod wire;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -44,7 +44,7 @@ type Counts = BTreeMap<String, u64>;
 
 /// The true time, which no replica can read.
 #[derive(Clone)]
-struct TrueTime(Arc<AtomicU64>);
+pub(super) struct TrueTime(Arc<AtomicU64>);
 
 struct Sim {
     plan: Plan,
@@ -68,15 +68,24 @@ struct Sim {
 }
 
 impl TrueTime {
-    fn now(&self) -> Time {
+    pub fn start() -> Self {
+        Self(Arc::new(START.0.into()))
+    }
+
+    pub fn now(&self) -> Time {
         Time(self.0.load(Ordering::Relaxed))
+    }
+
+    pub fn step(&self) -> Time {
+        self.0.store((self.now() + STEP).0, Ordering::Relaxed);
+        self.now()
     }
 }
 
 impl Sim {
     fn new(seed: u64) -> Self {
         let mut random = StdRng::seed_from_u64(seed);
-        let (plan, time) = (Plan::draw(&mut random), TrueTime(Arc::new(START.0.into())));
+        let (plan, time) = (Plan::draw(&mut random), TrueTime::start());
         let proxies = (0..3).map(|_| Proxy::default()).collect();
         let (serial, store, replicas, pods, sessions, requests) = Default::default();
         let (repairs, signs, counts, history, violation) = Default::default();
@@ -121,15 +130,16 @@ impl Sim {
     fn run_for(&mut self, length: Duration, mut act: impl FnMut(&mut Self)) {
         let end = self.now + length;
         while self.now < end && self.violation.is_none() {
-            self.now = self.now + STEP;
-            self.time.0.store(self.now.0, Ordering::Relaxed);
+            self.now = self.time.step();
             self.make_repairs();
             self.run_replicas();
             self.run_proxies();
             act(self);
             self.advance_requests();
             self.run_hooks();
-            self.watch_signs();
+            if self.now.0.is_multiple_of(1000) {
+                self.watch_signs();
+            }
             self.check_releases();
         }
     }

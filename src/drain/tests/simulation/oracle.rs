@@ -59,6 +59,8 @@ impl Sim {
         session.is_returned |= is_shared && session.is_established;
         if is_observable {
             session.last_observable_use = self.now;
+        } else {
+            session.hidden_by = Excuse::UsedInPartition;
         }
     }
 
@@ -72,6 +74,8 @@ impl Sim {
         session.last_used = self.now;
         if (is_followed || request.is_on_record) && session.lost_by.is_none() {
             session.last_observable_use = self.now;
+        } else {
+            session.hidden_by = Excuse::StreamUnseen;
         }
     }
 
@@ -79,6 +83,7 @@ impl Sim {
     pub(super) fn note_learnt(&mut self, message: &Message, replica: Option<u32>, proxy: usize) {
         self.record(Some(message.session), format!("answer with {:?} seen by replica {replica:?}", message.minted));
         let is_observable = self.is_observable(proxy, replica);
+        let knows_pod = replica.zip(message.pod).is_some_and(|(replica, pod)| self.should_know_pod(replica, pod));
         let Some(session) = self.sessions.get_mut(&message.session) else { return };
         let is_new = message.minted.is_some() || !session.is_established;
         let id = message.minted.clone().or(message.id.clone()).unwrap_or_default();
@@ -91,15 +96,15 @@ impl Sim {
         };
         let is_new = is_new || session.unreported.contains(&id);
         session.unreported.retain(|unreported| *unreported != id || !replica.was_told_of_id(&id));
-        if is_new && !replica.was_told_of_pod(message.pod.unwrap()) {
+        let (has_refused, has_evicted) = replica.was_full;
+        if is_new && !knows_pod {
             session.lost_by.get_or_insert(Excuse::PodUnknown);
-        } else if replica.sessions() >= self.plan.max_sessions {
-            // A session that no request has come back to may make room for a later one.
-            let unreturned = self.sessions.values_mut().filter(|session| !session.is_returned);
-            unreturned.for_each(|session| _ = session.lost_by.get_or_insert(Excuse::TableFull));
-            if is_new {
-                self.sessions.get_mut(&message.session).unwrap().lost_by.get_or_insert(Excuse::TableFull);
-            }
+        } else if is_new && has_refused {
+            session.lost_by.get_or_insert(Excuse::TableFull);
+        }
+        // A session that no request has come back to may have made room for this one.
+        for session in self.sessions.values_mut().filter(|session| has_evicted && !session.is_returned) {
+            session.lost_by.get_or_insert(Excuse::TableFull);
         }
     }
 
@@ -108,11 +113,7 @@ impl Sim {
         self.sessions.retain(|_, session| is_live(session.last_used, now));
         for session in self.sessions.values_mut().filter(|session| session.is_established) {
             if !is_live(session.last_observable_use, now) {
-                session.lost_by.get_or_insert(if session.has_stream {
-                    Excuse::StreamUnseen
-                } else {
-                    Excuse::UsedInPartition
-                });
+                session.lost_by.get_or_insert(session.hidden_by);
             }
         }
         for number in self.pods.keys().copied().collect::<Vec<_>>() {
@@ -160,7 +161,7 @@ impl Sim {
     fn excuse_for_release(&self, number: u32) -> Option<Excuse> {
         let session = &self.sessions[&number];
         let is_hidden = !is_live(session.last_observable_use, self.now);
-        is_hidden.then(|| session.lost_by.unwrap_or(Excuse::UsedInPartition))
+        is_hidden.then(|| session.lost_by.unwrap_or(session.hidden_by))
     }
 
     fn excuse_for_route(
@@ -186,7 +187,7 @@ impl Sim {
         } else if !replica.was_told_of_id(id) {
             (!replica.is_in_step(self.now) || !self.should_be_shared(id)).then_some(Excuse::IdNotShared)
         } else {
-            (!replica.was_told_of_pod(home)).then_some(Excuse::PodUnknown)
+            (!self.should_know_pod(router?, home)).then_some(Excuse::PodUnknown)
         }
     }
 

@@ -101,6 +101,7 @@ impl Sim {
         replica.keeper.update(|fleet, now| {
             fleet.apply_service(self.plan.service());
             let loaded: std::collections::BTreeSet<u32> = fleet.pods().map(|pod| number_of(&pod.spec().uid)).collect();
+            replica.shown.extend(&loaded);
             // A pod that the store lacks has been serving unseen.
             for (number, pod) in self.pods.iter().filter(|(number, _)| !loaded.contains(number)) {
                 if self.plan.setup == Setup::Mesh {

@@ -145,14 +145,14 @@ impl Sim {
         if !self.answers(index, number) {
             return;
         }
+        let known_pods = self.pods.keys().copied().filter(|pod| self.should_know_pod(number, *pod)).collect();
         let proxy = &mut self.proxies[index];
         let source = proxy.source.as_mut().unwrap();
         source.heard = now;
         if self.replicas[&number].is_in_step(now) {
             proxy.load_shared = now;
         }
-        source.known_pods =
-            self.pods.keys().copied().filter(|pod| self.replicas[&number].was_told_of_pod(*pod)).collect();
+        source.known_pods = known_pods;
         let own = self.requests.iter().filter(|request| request.proxy == index);
         let load = own.filter_map(|request| Some((chat(), address(request.in_flight_on()?), 1)));
         proxy.endpoints = self.replicas[&number].keeper.update(|fleet, now| {

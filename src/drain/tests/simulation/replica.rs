@@ -44,6 +44,8 @@ pub struct Replica {
     pub shown: BTreeSet<u32>,
     /// When it last could not run, or could not follow the log.
     pub last_trouble: Time,
+    /// For the oracle: whether what it learnt last found no room in its table, and whether another session made room.
+    pub was_full: (bool, bool),
     /// That count, when it was last looked at.
     pub landed_elsewhere: u64,
     pub behind_since: Option<Time>,
@@ -83,6 +85,7 @@ impl Replica {
             unshown,
             shown: BTreeSet::new(),
             last_trouble: now,
+            was_full: (false, false),
             landed_elsewhere: 0,
             behind_since,
             passed_on,
@@ -124,7 +127,7 @@ impl Replica {
         self.keeper.read(|fleet, _| fleet.service(&chat()).map_or(0, |service| service.table.total()))
     }
 
-    fn run(&mut self, now: Time) {
+    pub fn run(&mut self, now: Time) {
         for (_, mut exchange) in self.orphans.extract_if(.., |(at, _)| now >= *at) {
             self.keeper.update(|fleet, now| fleet.abandon(&mut exchange, now));
         }
