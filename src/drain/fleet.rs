@@ -450,7 +450,7 @@ impl Fleet {
 
     /// Whether some pod's release waits for this replica's heartbeats.
     pub(crate) fn has_running_drain(&self) -> bool {
-        self.pods_being_held().next().is_some()
+        self.0.is_any_replica_holding()
     }
 
     /// Whether the table may lack sessions that the other replicas have made.

@@ -61,6 +61,10 @@ impl Peers {
         self.others.keys().cloned().collect()
     }
 
+    pub fn is_any_holding(&self) -> bool {
+        self.details().any(|detail| detail.is_holding)
+    }
+
     pub fn is_any_missing(&self) -> bool {
         !self.missing.is_empty()
     }

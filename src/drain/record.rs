@@ -54,6 +54,8 @@ pub(crate) struct HeartbeatDetail {
     /// The keys of unanswered first requests that a proxy would no longer balance to the same pod.
     pub first_requests: BTreeMap<Name, BTreeSet<String>>,
     pub id_collisions: BTreeMap<Name, u64>,
+    /// It holds some pod, and so needs frequent heartbeats even from a replica that has let that pod go.
+    pub is_holding: bool,
     /// When its last gap ended.
     pub last_gap: Time,
     /// When it last read the store in place of the log. It cannot tell which pods there are still running.

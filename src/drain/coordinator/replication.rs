@@ -23,6 +23,10 @@ impl Coordinator {
         self.peers.ids()
     }
 
+    pub fn is_any_replica_holding(&self) -> bool {
+        self.pods_being_held().next().is_some() || self.peers.is_any_holding()
+    }
+
     pub fn is_cut_off(&self) -> bool {
         self.policy.shared && !self.peers.is_linked()
     }
@@ -159,6 +163,7 @@ impl Coordinator {
         let mut detail = HeartbeatDetail {
             first_requests: self.scopes.contested_first_requests(&self.topology, self.policy.settle),
             id_collisions: self.scopes.id_collisions(),
+            is_holding: self.pods_being_held().next().is_some(),
             last_gap: self.scopes.last_gap(),
             last_refill: self.peers.last_refill,
             ..HeartbeatDetail::default()

@@ -156,7 +156,7 @@ impl Sim {
         let own = self.requests.iter().filter(|request| request.proxy == index);
         let load = own.filter_map(|request| Some((chat(), address(request.in_flight_on()?), 1)));
         proxy.endpoints = self.replicas[&number].keeper.update(|fleet, now| {
-            if fleet.has_running_drain() {
+            if fleet.pods_being_held().next().is_some() {
                 fleet.note_load_report(source.stream, load, now);
             } else {
                 fleet.note_load(source.stream, []);
