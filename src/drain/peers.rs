@@ -48,6 +48,7 @@ struct Peer {
     /// The least by which our clock was ahead of its heartbeats when they came. What one has beyond that is its delay.
     offset_ms: Option<i64>,
     presence: Presence,
+    has_unstored_sessions: bool,
     /// `None` for a release that knows only format 1.
     detail: Option<Box<HeartbeatDetail>>,
 }
@@ -148,7 +149,9 @@ impl Peers {
         let refilled_before = known.and_then(|peer| peer.detail.as_deref()).map_or(Time(0), last_refill);
         self.owes_pods |= detail.as_deref().is_some_and(|detail| last_refill(detail) > refilled_before);
         self.missing.remove(&id);
-        self.others.insert(id, Peer { heard: by_our_clock(presence.at), offset_ms: Some(offset), presence, detail });
+        let has_unstored_sessions = detail.as_ref().is_some_and(|detail| detail.has_unstored_sessions);
+        let heard = by_our_clock(presence.at);
+        self.others.insert(id, Peer { heard, offset_ms: Some(offset), presence, has_unstored_sessions, detail });
         gap
     }
 
@@ -161,18 +164,20 @@ impl Peers {
     }
 
     /// A heartbeat that was in the store already. It may be a dead replica's, so it confirms nothing.
-    pub fn load_heartbeat(&mut self, id: String, presence: Presence, now: Time) {
-        self.others.entry(id).or_insert(Peer { heard: now - HEARTBEAT_TTL, offset_ms: None, presence, detail: None });
+    pub fn load_heartbeat(&mut self, id: String, presence: Presence, has_unstored_sessions: bool, now: Time) {
+        let heard = now - HEARTBEAT_TTL;
+        self.others.entry(id).or_insert(Peer { heard, offset_ms: None, presence, has_unstored_sessions, detail: None });
     }
 
-    /// Everything in the store up to now has been read, so silence means death. Returns the replicas that died.
-    pub fn note_synced(&mut self, now: Time) -> Vec<(String, Presence)> {
+    /// Everything in the store up to now has been read, so silence means death. Returns the replicas that died, and
+    /// whether each had sessions that the store lacks.
+    pub fn note_synced(&mut self, now: Time) -> Vec<(String, Presence, bool)> {
         self.synced = now;
         let linked = *self.linked.get_or_insert(now);
         let dead = self.others.extract_if(.., |_, peer| now >= linked.max(peer.heard) + DEAD_AFTER);
-        let dead: Vec<_> = dead.map(|(id, peer)| (id, peer.presence)).collect();
+        let dead: Vec<_> = dead.map(|(id, peer)| (id, peer.presence, peer.has_unstored_sessions)).collect();
         self.missing.retain(|_, since| now < *since + MISSING_FOR);
-        for (id, _) in &dead {
+        for (id, ..) in &dead {
             self.missing.insert(id.clone(), now);
             self.changed = now;
         }

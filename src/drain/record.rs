@@ -56,6 +56,8 @@ pub(crate) struct HeartbeatDetail {
     pub id_collisions: BTreeMap<Name, u64>,
     /// It holds some pod, and so needs frequent heartbeats even from a replica that has let that pod go.
     pub is_holding: bool,
+    /// The store has been full, and lacks sessions that would be lost with the last replica that has them.
+    pub has_unstored_sessions: bool,
     /// When its last gap ended.
     pub last_gap: Time,
     /// When it last read the store in place of the log. It cannot tell which pods there are still running.

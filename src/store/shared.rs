@@ -110,6 +110,8 @@ impl Write {
                 (if is_end { Operation::End } else { Operation::Unpin }, pin(removal.owner.clone(), removal.claimed))
             }
             Record::Change(Change::Unpin(.., owner)) => (Operation::Unpin, pin(owner.clone(), Time(u64::MAX))),
+            // A replica that starts after this one has gone must read that in the store.
+            Record::Heartbeat(.., detail) if detail.has_unstored_sessions => (Operation::Set, Vec::new()),
             Record::Heartbeat(..) => (Operation::Beat, Vec::new()),
             Record::Change(Change::Uses(..)) => (Operation::Tell, Vec::new()),
             Record::Change(_) => (if stored.value.is_some() { Operation::Set } else { Operation::Delete }, Vec::new()),

@@ -61,8 +61,9 @@ impl Coordinator {
                 self.drains.track(&uid, Some(&record));
                 self.topology.load_pod(*record, now - self.policy.settle);
             }
-            Record::Change(Change::Replica(id, Some(presence))) | Record::Heartbeat(id, presence, _) => {
-                self.peers.load_heartbeat(id, presence, now);
+            Record::Change(Change::Replica(id, Some(presence))) => self.peers.load_heartbeat(id, presence, false, now),
+            Record::Heartbeat(id, presence, detail) => {
+                self.peers.load_heartbeat(id, presence, detail.has_unstored_sessions, now);
             }
             _ => {}
         }
@@ -164,6 +165,7 @@ impl Coordinator {
             first_requests: self.scopes.contested_first_requests(&self.topology, self.policy.settle),
             id_collisions: self.scopes.id_collisions(),
             is_holding: self.pods_being_held().next().is_some(),
+            has_unstored_sessions: self.faults.at(now).any(|fault| fault.kind == FaultKind::StoreFull),
             last_gap: self.scopes.last_gap(),
             last_refill: self.peers.last_refill,
             ..HeartbeatDetail::default()
@@ -192,9 +194,9 @@ impl Coordinator {
         if self.is_cut_off() {
             self.touch_all(now);
         }
-        for (id, presence) in self.peers.note_synced(now) {
+        for (id, presence, has_unstored_sessions) in self.peers.note_synced(now) {
             self.note_fault(FaultKind::ReplicaSilent, now);
-            self.note_gap(presence.at, now);
+            self.note_gap(if has_unstored_sessions { Time(0) } else { presence.at }, now);
             let busy = presence.views.iter().filter(|(_, load)| load.in_flight + load.load + load.unanswered > 0);
             busy.for_each(|(uid, _)| self.lose_streams(uid, now));
             self.output.records.push(Change::Replica(id, None).into());
@@ -233,8 +235,9 @@ impl Coordinator {
         let exposed = self.pods_where(|pod| pod.spec().services.keys().any(unanswered));
         exposed.iter().for_each(|uid| self.mark_untracked_sessions(uid, now));
         if self.policy.shared {
-            let last = (self.peers.count() == 0).then(|| self.heartbeat(now).0);
-            self.output.records.push(Change::Replica(id.into(), last).into());
+            let last = (self.peers.count() == 0).then(|| self.heartbeat(now));
+            let last = last.map(|(presence, detail)| Record::Heartbeat(id.into(), presence, Box::new(detail)));
+            self.output.records.push(last.unwrap_or(Change::Replica(id.into(), None).into()));
         }
     }
 

@@ -36,12 +36,16 @@ impl Cluster {
     }
 
     fn start(&mut self, skew_ms: i64) {
+        self.start_with(skew_ms, &[1, 2]);
+    }
+
+    fn start_with(&mut self, skew_ms: i64, pods: &[u8]) {
         let connection = Connection { store: self.store.clone(), wire: Arc::default(), time: self.time.clone() };
         let seed = self.time.now().0 + self.replicas.len() as u64;
         self.replicas.push(Replica::start(connection, Policy::default(), skew_ms, seed));
         self.on(self.replicas.len() - 1, |fleet, now| {
             fleet.apply_service(service(&[("session", "header:sid"), ("idle-timeout", "60s")]));
-            (1..=2).for_each(|n| fleet.apply_pod(pod(n), now));
+            pods.iter().for_each(|n| fleet.apply_pod(pod(*n), now));
         });
     }
 
@@ -120,6 +124,20 @@ fn replicas_that_stop_together_leave_a_gap() {
     cluster.wait(20);
     cluster.start(0);
     cluster.withdraw_everywhere(1);
+    cluster.assert_held_for(60);
+}
+
+#[test]
+fn sessions_that_a_full_store_lost_with_the_last_replica_are_waited_out() {
+    let mut cluster = Cluster::new(&[0]);
+    cluster.store.lock().is_full = true;
+    cluster.call(0, 1);
+    cluster.withdraw_everywhere(1);
+    cluster.wait(5);
+    cluster.replicas.clear();
+    cluster.store.lock().is_full = false;
+    cluster.start_with(0, &[2]);
+    assert_eq!(cluster.replicas[0].sessions(), 0);
     cluster.assert_held_for(60);
 }
 
