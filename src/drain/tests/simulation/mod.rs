@@ -37,6 +37,8 @@ use self::requests::Request;
 use self::valkey::Valkey;
 use crate::session::time::Time;
 
+/// Between them, these have every type of fault.
+const SEEDS: u64 = 6;
 const STEP: Duration = Duration::from_millis(250);
 const START: Time = Time(1_800_000_000_000);
 
@@ -171,7 +173,7 @@ fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
 
 #[test]
 fn the_promises_hold_in_a_simulation_of_drains_and_faults() {
-    let (first, seeds) = (setting("SIM_FIRST_SEED").unwrap_or(0), setting("SIM_SEEDS").unwrap_or(12));
+    let (first, seeds) = (setting("SIM_FIRST_SEED").unwrap_or(0), setting("SIM_SEEDS").unwrap_or(SEEDS));
     let length = Duration::from_secs_f64(setting("SIM_DAYS").unwrap_or(0.004) * 86_400.0);
     let (next, counts, failures) = (AtomicU64::new(first), Mutex::new(Counts::new()), Mutex::new(BTreeMap::new()));
     let work = || {
@@ -194,7 +196,7 @@ fn the_promises_hold_in_a_simulation_of_drains_and_faults() {
     }
     let faults = FaultType::ALL.map(|fault| format!("fault: {fault:?}"));
     let events = ["released: SessionsEnded", "requests to a draining pod", "cache hits", "missed requests handed over"];
-    for expected in faults.iter().map(String::as_str).chain(events).filter(|_| seeds >= 12) {
+    for expected in faults.iter().map(String::as_str).chain(events).filter(|_| first == 0 && seeds >= SEEDS) {
         assert!(counts.contains_key(expected), "no seed had this: {expected}");
     }
 }

@@ -99,7 +99,7 @@ impl Sim {
         let (has_refused, has_evicted) = replica.was_full;
         if is_new && !knows_pod {
             session.lost_by.get_or_insert(Excuse::PodUnknown);
-        } else if is_new && has_refused {
+        } else if has_refused {
             session.lost_by.get_or_insert(Excuse::TableFull);
         }
         // A session that no request has come back to may have made room for this one.
@@ -181,7 +181,9 @@ impl Sim {
         if session.lost_by.is_some() {
             session.lost_by
         } else if !session.is_established {
-            (router != session.first_router || !replica.is_in_step(self.now)).then_some(Excuse::FirstRequestsRaced)
+            let had_old_endpoints = self.proxies[request.proxy].last_stale + HEALTH_LAG >= session.began;
+            (router != session.first_router || !replica.is_in_step(self.now) || had_old_endpoints)
+                .then_some(Excuse::FirstRequestsRaced)
         } else if session.unreported.contains(id) {
             Some(Excuse::IdNeverReported)
         } else if !replica.was_told_of_id(id) {

@@ -38,6 +38,8 @@ pub struct Proxy {
     health: BTreeMap<u32, (Time, bool)>,
     /// Whether each pod takes new sessions.
     pub endpoints: BTreeMap<u32, bool>,
+    /// When its endpoints were last out of date, because its source was silent or had a lagging watch.
+    pub last_stale: Time,
     source: Option<Source>,
     /// When it last reported its load to a replica that follows the log.
     load_shared: Time,
@@ -141,10 +143,12 @@ impl Sim {
         if self.proxies[index].source.is_none() {
             self.connect_to_source(index);
         }
-        let Some(number) = self.proxies[index].source.as_ref().map(|source| source.replica) else { return };
-        if !self.answers(index, number) {
-            return;
+        let source = self.proxies[index].source.as_ref().map(|source| source.replica);
+        let source = source.filter(|number| self.answers(index, *number));
+        if source.is_none_or(|number| self.replicas[&number].has_lagging_watch) {
+            self.proxies[index].last_stale = now;
         }
+        let Some(number) = source else { return };
         let known_pods = self.pods.keys().copied().filter(|pod| self.should_know_pod(number, *pod)).collect();
         let proxy = &mut self.proxies[index];
         let source = proxy.source.as_mut().unwrap();
