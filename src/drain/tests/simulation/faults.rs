@@ -13,6 +13,7 @@ use super::wire::Trouble;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum FaultType {
     Pause,
+    PauseAll,
     Kill,
     Stop,
     /// Of every replica at once.
@@ -48,8 +49,9 @@ pub enum Repair {
 }
 
 impl FaultType {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::Pause,
+        Self::PauseAll,
         Self::Kill,
         Self::Stop,
         Self::StopAll,
@@ -67,7 +69,11 @@ impl FaultType {
 
 impl Sim {
     pub(super) fn cause_faults(&mut self) {
-        let fault = self.plan.faults.choose(&mut self.random).copied().filter(|_| self.random.random_bool(0.01));
+        if !self.random.random_bool(0.01) {
+            return;
+        }
+        let untried = self.plan.faults.iter().filter(|fault| !self.counts.contains_key(&format!("fault: {fault:?}")));
+        let fault = untried.choose(&mut self.random).or(self.plan.faults.choose(&mut self.random)).copied();
         let Some((fault, replica)) = fault.zip(self.replicas.keys().copied().choose(&mut self.random)) else { return };
         let longest = *[3000, 10_000, 10_000, 40_000, 100_000].choose(&mut self.random).unwrap();
         let length = Duration::from_millis(self.random.random_range(0..longest));
@@ -75,10 +81,8 @@ impl Sim {
         self.record(None, format!("{fault:?} at replica {replica} for {length:?}"));
         let everyone: Vec<u32> = self.replicas.keys().copied().collect();
         match fault {
-            FaultType::Pause => {
-                self.replicas.get_mut(&replica).unwrap().is_paused = true;
-                self.repair_after(length, Repair::Resume(replica));
-            }
+            FaultType::Pause => self.pause(replica, length),
+            FaultType::PauseAll => everyone.into_iter().for_each(|replica| self.pause(replica, length)),
             FaultType::Kill => {
                 // One that was stopping has its replacement on the way.
                 if !self.replicas.remove(&replica).unwrap().keeper.stopping().is_cancelled() {
@@ -158,6 +162,11 @@ impl Sim {
 
     fn repair_after(&mut self, delay: Duration, repair: Repair) {
         self.repairs.push((self.now + delay, repair));
+    }
+
+    fn pause(&mut self, number: u32, length: Duration) {
+        self.replicas.get_mut(&number).unwrap().is_paused = true;
+        self.repair_after(length, Repair::Resume(number));
     }
 
     fn stop(&mut self, number: u32, replaced_after: Duration) {

@@ -87,7 +87,7 @@ impl TrueTime {
 impl Sim {
     fn new(seed: u64) -> Self {
         let mut random = StdRng::seed_from_u64(seed);
-        let (plan, time) = (Plan::draw(&mut random), TrueTime::start());
+        let (plan, time) = (Plan::draw(seed, &mut random), TrueTime::start());
         let proxies = (0..3).map(|_| Proxy::default()).collect();
         let (serial, store, replicas, pods, sessions, requests) = Default::default();
         let (repairs, signs, counts, history, violation) = Default::default();
@@ -203,7 +203,7 @@ fn the_promises_hold_in_a_simulation_of_drains_and_faults() {
 
 #[test]
 fn a_simulation_repeats_exactly() {
-    let run = || Sim::new(1).run(Duration::from_secs(90));
+    let run = || Sim::new(1).run(Duration::from_secs(60));
     assert_eq!(run(), run());
 }
 

@@ -6,6 +6,7 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 
+use super::SEEDS;
 use super::faults::FaultType;
 use crate::drain::fleet::Policy;
 use crate::drain::model::ServiceSpec;
@@ -55,16 +56,20 @@ pub enum Sabotage {
 }
 
 impl Plan {
-    pub fn draw(random: &mut StdRng) -> Self {
-        let share = random.random_range(0.15..0.7);
+    pub fn draw(seed: u64, random: &mut StdRng) -> Self {
+        let share = random.random_range(0.0..0.6);
         Self {
             setup: *[Setup::Mesh, Setup::File].choose(random).unwrap(),
             ids: *[Ids::Minted, Ids::Rotating, Ids::Chosen].choose(random).unwrap(),
-            replicas: *[2, 2, 2, 3].choose(random).unwrap(),
+            replicas: *[1, 2, 2, 2, 3].choose(random).unwrap(),
             has_cache: random.random_bool(0.8),
             max_sessions: if random.random_bool(0.15) { 8 } else { 1000 },
             skew: Duration::from_secs(if random.random_bool(0.25) { 20 } else { 0 }),
-            faults: FaultType::ALL.into_iter().filter(|_| random.random_bool(share)).collect(),
+            faults: (0..)
+                .zip(FaultType::ALL)
+                .filter(|(n, _)| random.random_bool(share) || n % SEEDS == seed % SEEDS)
+                .map(|(_, fault)| fault)
+                .collect(),
             sabotage: None,
         }
     }
