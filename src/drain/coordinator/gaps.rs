@@ -16,6 +16,8 @@ use crate::timing::SILENT_AFTER;
 const WATCH_SLACK: Duration = Duration::from_secs(10);
 /// The most that two translations between replicas' clocks add to a time.
 const LONGEST_ECHO: Duration = Duration::from_secs(2);
+/// How long a watch takes to show what happened while this replica stood still.
+const WATCH_CATCH_UP: Duration = Duration::from_secs(1);
 
 impl Coordinator {
     pub fn touch_all(&mut self, now: Time) {
@@ -42,6 +44,15 @@ impl Coordinator {
     pub fn note_gap_in(&mut self, service: &Name, now: Time) {
         self.scope(service).into_iter().for_each(|mut scope| scope.touch_all(now));
         self.members_of(service).iter().for_each(|uid| self.mark_untracked_sessions(uid, now));
+    }
+
+    /// A pod that started during a gap is shown by the watch only afterwards. Its start is by another machine's clock, so
+    /// one that is shown right after the gap counts too.
+    pub(super) fn expose_new_pod_to_last_gap(&mut self, uid: &PodUid, now: Time) {
+        let (gap, started) = (self.scopes.last_gap(), self.topology.pod(uid).and_then(|pod| pod.spec().started));
+        if gap > Time(0) && started.is_some_and(|started| started <= gap || now <= gap + WATCH_CATCH_UP) {
+            self.mark_untracked_sessions(uid, gap);
+        }
     }
 
     pub fn mark_untracked_sessions(&mut self, uid: &PodUid, until: Time) {

@@ -61,6 +61,9 @@ impl Coordinator {
         }
         // These are recorded before a deletion is applied, since that starts the drain.
         self.note_early_answers(&uid);
+        if health.is_none() {
+            self.expose_new_pod_to_last_gap(&uid, now);
+        }
         self.merge_peer_record(&uid, now);
         let transition = self.topology.pod(&uid).and_then(|pod| lifecycle::by_sources(&pod.record));
         self.carry_out(&uid, transition, now);

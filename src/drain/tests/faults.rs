@@ -267,6 +267,20 @@ fn a_step_of_the_clock_is_no_gap_and_moves_no_timeout() {
 }
 
 #[test]
+fn a_pod_that_started_during_a_gap_is_exposed_to_it_and_a_later_one_is_not() {
+    let mut world = World::new(&[], 1);
+    let since = world.now;
+    world.wait(10);
+    world.fleet.note_gap(since, world.now);
+    world.wait(5);
+    world.apply(PodSpec { started: Some(since), ..pod(2) });
+    world.apply(PodSpec { started: Some(world.now), ..pod(3) });
+    (2..=3).for_each(|n| world.fleet.start_drain(&uid(n), world.now));
+    world.wait(5);
+    assert_eq!((world.released(2), world.released(3)), (None, Some((Reason::SessionsEnded, 0))));
+}
+
+#[test]
 fn a_pause_of_two_seconds_is_a_gap() {
     let mut cluster = Cluster::new(&[0]);
     let end = cluster.time.now() + Duration::from_secs(2);
