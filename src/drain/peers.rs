@@ -53,6 +53,13 @@ struct Peer {
     detail: Option<Box<HeartbeatDetail>>,
 }
 
+pub(super) struct Dead {
+    pub id: String,
+    pub presence: Presence,
+    /// The sessions that it began after this may be lost.
+    pub known_until: Time,
+}
+
 impl Peers {
     pub fn count(&self) -> usize {
         self.others.len()
@@ -169,15 +176,20 @@ impl Peers {
         self.others.entry(id).or_insert(Peer { heard, offset_ms: None, presence, has_unstored_sessions, detail: None });
     }
 
-    /// Everything in the store up to now has been read, so silence means death. Returns the replicas that died, and
-    /// whether each had sessions that the store lacks.
-    pub fn note_synced(&mut self, now: Time) -> Vec<(String, Presence, bool)> {
+    /// Everything in the store up to now has been read, so silence means death. Returns the replicas that died.
+    pub fn note_synced(&mut self, now: Time) -> Vec<Dead> {
         self.synced = now;
         let linked = *self.linked.get_or_insert(now);
         let dead = self.others.extract_if(.., |_, peer| now >= linked.max(peer.heard) + DEAD_AFTER);
-        let dead: Vec<_> = dead.map(|(id, peer)| (id, peer.presence, peer.has_unstored_sessions)).collect();
+        let dead: Vec<Dead> = dead
+            .map(|(id, peer)| {
+                // Its clock may have been ahead of ours.
+                let known_until = if peer.has_unstored_sessions { Time(0) } else { peer.presence.at.min(peer.heard) };
+                Dead { id, presence: peer.presence, known_until }
+            })
+            .collect();
         self.missing.retain(|_, since| now < *since + MISSING_FOR);
-        for (id, ..) in &dead {
+        for Dead { id, .. } in &dead {
             self.missing.insert(id.clone(), now);
             self.changed = now;
         }

@@ -5,6 +5,7 @@ use crate::drain::drains::lifecycle;
 use crate::drain::faults::FaultKind;
 use crate::drain::model::Name;
 use crate::drain::output::Change;
+use crate::drain::peers::Dead;
 use crate::drain::record::{HeartbeatDetail, Record, Removal, RemovalCause};
 use crate::drain::replica::{PeerPodLoad, Presence};
 use crate::drain::state::{Cause, Drain, Phase};
@@ -194,9 +195,9 @@ impl Coordinator {
         if self.is_cut_off() {
             self.touch_all(now);
         }
-        for (id, presence, has_unstored_sessions) in self.peers.note_synced(now) {
+        for Dead { id, presence, known_until } in self.peers.note_synced(now) {
             self.note_fault(FaultKind::ReplicaSilent, now);
-            self.note_gap(if has_unstored_sessions { Time(0) } else { presence.at }, now);
+            self.note_gap(known_until, now);
             let busy = presence.views.iter().filter(|(_, load)| load.in_flight + load.load + load.unanswered > 0);
             busy.for_each(|(uid, _)| self.lose_streams(uid, now));
             self.output.records.push(Change::Replica(id, None).into());

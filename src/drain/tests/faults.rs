@@ -117,6 +117,16 @@ fn a_gap_is_waited_out_in_full_by_a_replica_whose_clock_is_ahead() {
 }
 
 #[test]
+fn a_gap_is_not_shortened_by_a_predecessor_whose_clock_was_ahead() {
+    let mut cluster = Cluster::new(&[30_000]);
+    cluster.replicas.clear();
+    cluster.wait(10);
+    cluster.start(0);
+    cluster.withdraw_everywhere(1);
+    cluster.assert_held_for(60);
+}
+
+#[test]
 fn replicas_that_stop_together_leave_a_gap() {
     let mut cluster = Cluster::new(&[0, 0]);
     cluster.replicas.iter().for_each(|replica| replica.keeper.queue_farewell());
