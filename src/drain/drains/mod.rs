@@ -148,9 +148,10 @@ pub(super) fn mark_untracked_sessions(pod: &mut PodRecord, until: Time) -> bool 
 }
 
 /// Whether the pod can have gained a session in a gap that began at `since`. No proxy sends a new session to a pod that
-/// it already knew to be draining.
+/// it already knew to be draining, but a session that the table lacks already may have been used.
 pub(super) fn is_exposed_to_gap(pod: &PodRecord, since: Time, settle: Duration) -> bool {
-    pod.drain.as_ref().is_none_or(|drain| drain.started + settle > since || drain.has_streams)
+    pod.unseen_until.is_some()
+        || pod.drain.as_ref().is_none_or(|drain| drain.started + settle > since || drain.has_streams)
 }
 
 /// Whether the pod's hook sees, or will see, the streams that no replica follows.

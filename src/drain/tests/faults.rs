@@ -291,6 +291,17 @@ fn a_pod_that_started_during_a_gap_is_exposed_to_it_and_a_later_one_is_not() {
 }
 
 #[test]
+fn a_gap_prolongs_the_wait_for_untracked_sessions() {
+    let mut world = World::new(&[("idle-timeout", "60s")], 2);
+    world.fleet.mark_unseen(&uid(1), world.now);
+    world.fleet.start_drain(&uid(1), world.now);
+    world.wait(50);
+    world.fleet.note_gap(world.now - Duration::from_secs(10), world.now);
+    world.wait(59);
+    assert_eq!(world.released(1), None);
+}
+
+#[test]
 fn a_pause_of_two_seconds_is_a_gap() {
     let mut cluster = Cluster::new(&[0]);
     let end = cluster.time.now() + Duration::from_secs(2);
