@@ -10,8 +10,8 @@ use crate::session::time::Time;
 
 /// A report is overdue after this long.
 const REPORT_TTL: Duration = Duration::from_secs(2);
-/// By then, a proxy that lost this replica has found it or another again.
-const RECONNECT_TIME: Duration = Duration::from_secs(7);
+/// By then, a proxy that lost this replica has found it or another again. Its keepalive alone may take 7 s.
+const RECONNECT_TIME: Duration = Duration::from_secs(8);
 
 pub(in crate::drain) type LoadByPod = HashMap<PodUid, HashMap<Name, u32>>;
 
