@@ -95,6 +95,9 @@ impl Sim {
             return self.signs.note(Sign::ProxyFailure, self.now);
         };
         let is_new = is_new || session.unreported.contains(&id);
+        // An id that replaces an unknown one begins a new session in the table.
+        let carried = message.id.as_ref().filter(|_| message.minted.is_some());
+        session.is_returned &= carried.is_none_or(|id| replica.was_told_of_id(id));
         session.unreported.retain(|unreported| *unreported != id || !replica.was_told_of_id(&id));
         let (has_refused, has_evicted) = replica.was_full;
         if is_new && !knows_pod {
@@ -186,7 +189,7 @@ impl Sim {
                 .then_some(Excuse::FirstRequestsRaced)
         } else if session.unreported.contains(id) {
             Some(Excuse::IdNeverReported)
-        } else if !replica.was_told_of_id(id) {
+        } else if !request.was_id_known {
             (!replica.is_in_step(self.now) || !self.should_be_shared(id)).then_some(Excuse::IdNotShared)
         } else {
             (!self.should_know_pod(router?, home)).then_some(Excuse::PodUnknown)

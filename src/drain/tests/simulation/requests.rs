@@ -32,6 +32,8 @@ pub struct Request {
     is_asking: bool,
     /// The replica that follows the request.
     pub call: Option<(u32, Exchange)>,
+    /// For the oracle: whether that replica had been told of the id when it chose the route.
+    pub was_id_known: bool,
     /// For a stream: whether the replicas have had the chance to store that it is open.
     pub is_on_record: bool,
 }
@@ -86,7 +88,7 @@ impl Sim {
         let entry = message.id.as_ref().and_then(|id| self.proxies[proxy].cache.get(id));
         let is_hit = entry.is_some_and(|(_, fresh_until)| *fresh_until > self.now) && message.kind == Kind::Plain;
         let (cached, stage, since) = (entry.map(|(owner, _)| *owner), Stage::Asking, self.now);
-        let (tried, is_asking, call, is_on_record) = Default::default();
+        let (tried, is_asking, call, was_id_known, is_on_record) = Default::default();
         self.requests.push(Request {
             message,
             proxy,
@@ -97,6 +99,7 @@ impl Sim {
             tried,
             is_asking,
             call,
+            was_id_known,
             is_on_record,
         });
     }
@@ -173,6 +176,7 @@ impl Sim {
             };
             let replica = self.replicas.get_mut(&number).unwrap();
             if let Some(exchange) = replica.route(&self.plan, &request.message, request.cached, self.now) {
+                request.was_id_known = request.message.id.as_ref().is_some_and(|id| replica.was_told_of_id(id));
                 request.call = Some((number, exchange));
                 return request.enter(Stage::Waiting, self.now);
             }
