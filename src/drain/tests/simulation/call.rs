@@ -1,7 +1,5 @@
 //! A replica's side of a request, as in `ext_proc/call.rs` and `cache.rs`.
 
-use std::time::Duration;
-
 use super::clients::Message;
 use super::excuses::pin_key;
 use super::plan::{Ids, Plan, Setup};
@@ -11,26 +9,22 @@ use crate::drain::caching::Grant;
 use crate::drain::exchange::{Exchange, Upstream};
 use crate::drain::placement::{Route, Target};
 use crate::drain::tests::chat;
-use crate::session::time::Time;
-
-const PASS_ON_ONCE_IN: Duration = Duration::from_secs(2);
 
 fn target() -> Target {
     Target { service: chat(), port: 80, subset: String::new() }
 }
 
 impl Replica {
-    /// `None` if it passes the question on. `cached` is the pod that the proxy remembers.
-    pub fn route(&mut self, plan: &Plan, message: &Message, cached: Option<u32>, now: Time) -> Option<Exchange> {
+    /// `None` if it passes the question on. `cached` is the pod that the proxy remembers. `is_back` if it has
+    /// been asked about this request before.
+    pub fn route(&mut self, plan: &Plan, message: &Message, cached: Option<u32>, is_back: bool) -> Option<Exchange> {
         let mut exchange = self.begin(plan, message);
         if exchange.has_unknown_id() {
             let has_caught_up = self.catch_up();
             self.reconsider(&mut exchange);
-            let can_pass_on = !has_caught_up && cached.is_none() && self.keeper.read(|fleet, _| fleet.replicas() > 1);
-            if let Some(key) = exchange.unowned_key().filter(|_| can_pass_on)
-                && self.passed_on.get(&key).is_none_or(|at| now >= *at + PASS_ON_ONCE_IN)
-            {
-                self.passed_on.insert(key, now);
+            let can_pass_on =
+                !has_caught_up && cached.is_none() && self.keeper.read(|fleet, _| (2..5).contains(&fleet.replicas()));
+            if can_pass_on && !is_back && exchange.unowned_key().is_some() {
                 self.keeper.update(|fleet, now| fleet.withdraw(&mut exchange, now));
                 return None;
             }

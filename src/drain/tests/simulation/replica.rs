@@ -1,6 +1,6 @@
 //! A real keeper and a real link, with the clock and the scheduler of the simulation.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -16,7 +16,7 @@ use super::{Sim, TrueTime};
 use crate::drain::exchange::Exchange;
 use crate::drain::fleet::Policy;
 use crate::drain::tests::chat;
-use crate::session::id::{HashKey, SessionKey};
+use crate::session::id::HashKey;
 use crate::session::time::Time;
 use crate::store::clock::Clock;
 use crate::store::keeper::Keeper;
@@ -49,8 +49,6 @@ pub struct Replica {
     /// That count, when it was last looked at.
     pub landed_elsewhere: u64,
     pub behind_since: Option<Time>,
-    /// When it passed on a question about each id.
-    pub passed_on: BTreeMap<SessionKey, Time>,
     /// Requests whose proxy has gone on without it, and when it will notice.
     pub orphans: Vec<(Time, Exchange)>,
 }
@@ -73,7 +71,7 @@ impl Replica {
         let table = Table { key: HashKey(blake3::hash(&seed.to_be_bytes()).into()), born: clock.now() };
         let loaded = Loaded::from_store(&mut connection, &table).now_or_never().unwrap().unwrap();
         let link = Link::new(connection, "simulated".into(), loaded, policy, clock.clone(), seed);
-        let (step, is_paused, has_lagging_watch, unshown, behind_since, passed_on, orphans) = Default::default();
+        let (step, is_paused, has_lagging_watch, unshown, behind_since, orphans) = Default::default();
         let mut replica = Self {
             keeper: link.keeper().clone(),
             clock,
@@ -88,7 +86,6 @@ impl Replica {
             was_full: (false, false),
             landed_elsewhere: 0,
             behind_since,
-            passed_on,
             orphans,
         };
         replica.sync();

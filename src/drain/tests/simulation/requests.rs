@@ -14,7 +14,7 @@ use crate::drain::placement::Route;
 use crate::session::time::Time;
 use crate::timing::{FIRST_ANSWER_PATIENCE, MESSAGE_TIMEOUT};
 
-const TRIES: usize = 4;
+const TRIES: usize = 6;
 /// How long a replica takes to notice that a proxy which it cannot hear has gone.
 const KEEPALIVE: Duration = Duration::from_secs(20);
 
@@ -75,6 +75,11 @@ impl Request {
         if self.is_streaming() {
             self.stage = Stage::Streaming(Time(0));
         }
+    }
+
+    /// Whether the question has come back to a replica that had it before.
+    fn is_back(&self) -> bool {
+        self.tried.split_last().is_some_and(|(last, earlier)| earlier.contains(last))
     }
 
     fn enter(&mut self, stage: Stage, now: Time) {
@@ -162,7 +167,7 @@ impl Sim {
     fn hear_without_answering(&mut self, request: &Request, number: u32) {
         let hears = self.proxies[request.proxy].cut_from.get(&number) == Some(&true) && request.stage == Stage::Asking;
         if let Some(replica) = self.replicas.get_mut(&number).filter(|replica| hears && !replica.is_paused) {
-            let exchange = replica.route(&self.plan, &request.message, request.cached, self.now);
+            let exchange = replica.route(&self.plan, &request.message, request.cached, request.is_back());
             replica.orphans.extend(exchange.map(|exchange| (self.now + MESSAGE_TIMEOUT, exchange)));
         }
     }
@@ -175,7 +180,7 @@ impl Sim {
                 Asked::Nobody => return self.forward(request, request.cached),
             };
             let replica = self.replicas.get_mut(&number).unwrap();
-            if let Some(exchange) = replica.route(&self.plan, &request.message, request.cached, self.now) {
+            if let Some(exchange) = replica.route(&self.plan, &request.message, request.cached, request.is_back()) {
                 request.was_id_known = request.message.id.as_ref().is_some_and(|id| replica.was_told_of_id(id));
                 request.call = Some((number, exchange));
                 return request.enter(Stage::Waiting, self.now);
