@@ -61,7 +61,8 @@ impl Message {
     pub fn request(&self, ids: Ids) -> Headers {
         let method = (":method", if self.kind == Kind::End { "DELETE" } else { "GET" }.to_owned());
         let id = |id: &String| if ids == Ids::Rotating { ("cookie", format!("sid={id}")) } else { ("sid", id.clone()) };
-        [method].into_iter().chain(self.id.as_ref().map(id)).collect()
+        let target = [(":authority", "chat".into()), (":path", "/".into())];
+        [method].into_iter().chain(target).chain(self.id.as_ref().map(id)).collect()
     }
 
     pub fn response(&self, ids: Ids) -> Headers {
