@@ -1,13 +1,13 @@
 //! A real keeper and a real link, with the clock and the scheduler of the simulation.
 
 use std::collections::BTreeSet;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use futures::FutureExt;
+use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 use rand::RngExt;
 
@@ -36,7 +36,7 @@ pub struct Replica {
     pub wire: Arc<Mutex<Wire>>,
     /// The link between two of its steps, or else the step that waits for the store.
     link: Option<Box<Link<Connection>>>,
-    step: Option<Pin<Box<dyn Future<Output = Box<Link<Connection>>>>>>,
+    step: Option<LocalBoxFuture<'static, Box<Link<Connection>>>>,
     pub is_paused: bool,
     pub has_lagging_watch: bool,
     /// The pods whose latest state its watch has yet to show.
