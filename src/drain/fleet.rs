@@ -14,7 +14,7 @@ use super::output::{Change, Counters, Output, Totals};
 use super::placement::Target;
 pub use super::policy::Policy;
 use super::record::{Outbox, Record};
-use super::replica::Presence;
+use super::replica::Heartbeat;
 use super::state::Phase;
 use super::status::DrainStatus;
 pub use super::topology::{Pod, Service, Traffic};
@@ -412,7 +412,7 @@ impl Fleet {
 
     /// The service, its pods and its pins, for a store that has lost them.
     pub fn records_of(&self, name: &Name) -> Vec<Change> {
-        let sessions = (0..=u8::MAX).flat_map(|page| self.session_records(name, page));
+        let sessions = (0..=u8::MAX).flat_map(|page| self.session_records(name, &self.sessions_in_page(name, page)));
         self.service_records(name).into_iter().chain(sessions).map(Change::from).collect()
     }
 
@@ -421,9 +421,14 @@ impl Fleet {
         self.0.service_records(name)
     }
 
-    /// The records of the sessions in one of the 256 pages of a service's table.
-    pub(crate) fn session_records(&self, name: &Name, page: u8) -> Vec<Record> {
-        self.0.session_records(name, page)
+    /// The sessions in one of the 256 pages of a service's table.
+    pub(crate) fn sessions_in_page(&self, name: &Name, page: u8) -> Vec<SessionKey> {
+        self.0.sessions_in_page(name, page)
+    }
+
+    /// The records of all ids of these sessions.
+    pub(crate) fn session_records(&self, name: &Name, sessions: &[SessionKey]) -> Vec<Record> {
+        self.0.session_records(name, sessions)
     }
 
     /// How many replicas there are, with this one.
@@ -439,7 +444,7 @@ impl Fleet {
         self.0.is_cut_off()
     }
 
-    pub fn presence(&self, now: Time) -> Presence {
+    pub fn presence(&self, now: Time) -> Heartbeat {
         self.0.heartbeat(now).0
     }
 

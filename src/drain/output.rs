@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::model::{Name, PodSpec, ServiceSpec};
 use super::placement::Route;
-use super::replica::Presence;
+use super::replica::Heartbeat;
 use super::state::{Drain, Hold, plural};
 use super::status::DrainStatus;
 use crate::session::id::{PodUid, SessionKey};
@@ -38,7 +38,7 @@ pub enum Change {
     Unpin(Name, SessionKey, PodUid),
     /// When sessions were last used. Passed on to other replicas, and not kept.
     Uses(Name, Vec<(SessionKey, Time)>),
-    Replica(String, Option<Presence>),
+    Replica(String, Option<Heartbeat>),
     Service(Name, Option<Box<ServiceRecord>>),
     Pod(PodUid, Option<Box<PodRecord>>),
 }

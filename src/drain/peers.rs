@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::model::Name;
 use super::output::PodRecord;
 use super::record::{HeartbeatDetail, Record};
-use super::replica::{PeerPodLoad, Presence};
+use super::replica::{Heartbeat, PeerPodLoad};
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::time::Time;
 use crate::timing::{DEAD_AFTER, HEARTBEAT_TTL, SILENT_AFTER};
@@ -47,7 +47,7 @@ struct Peer {
     heard: Time,
     /// The least by which our clock was ahead of its heartbeats when they came. What one has beyond that is its delay.
     offset_ms: Option<i64>,
-    presence: Presence,
+    presence: Heartbeat,
     has_unstored_sessions: bool,
     /// `None` for a release that knows only format 1.
     detail: Option<Box<HeartbeatDetail>>,
@@ -55,7 +55,7 @@ struct Peer {
 
 pub(super) struct Dead {
     pub id: String,
-    pub presence: Presence,
+    pub presence: Heartbeat,
     /// The sessions that it began after this may be lost.
     pub known_until: Time,
 }
@@ -137,7 +137,7 @@ impl Peers {
     pub fn note_heartbeat(
         &mut self,
         id: String,
-        presence: Presence,
+        presence: Heartbeat,
         detail: Option<Box<HeartbeatDetail>>,
         now: Time,
     ) -> Option<Time> {
@@ -171,7 +171,7 @@ impl Peers {
     }
 
     /// A heartbeat that was in the store already. It may be a dead replica's, so it confirms nothing.
-    pub fn load_heartbeat(&mut self, id: String, presence: Presence, has_unstored_sessions: bool, now: Time) {
+    pub fn load_heartbeat(&mut self, id: String, presence: Heartbeat, has_unstored_sessions: bool, now: Time) {
         let heard = now - HEARTBEAT_TTL;
         self.others.entry(id).or_insert(Peer { heard, offset_ms: None, presence, has_unstored_sessions, detail: None });
     }

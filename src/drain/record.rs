@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::model::Name;
 use super::output::{Change, Notice, Output};
-use super::replica::{PeerPodLoad, Presence};
+use super::replica::{Heartbeat, PeerPodLoad};
 use crate::session::id::{PodUid, SessionKey};
-use crate::session::table::{IdRecord, Pin, Standing};
+use crate::session::table::{IdRecord, Pin, PinState};
 use crate::session::time::Time;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -17,7 +17,7 @@ pub(crate) enum Record {
     Change(Change),
     Id(Name, IdRecord),
     Removal(Name, Removal),
-    Heartbeat(String, Presence, Box<HeartbeatDetail>),
+    Heartbeat(String, Heartbeat, Box<HeartbeatDetail>),
 }
 
 /// An id has left a replica's table.
@@ -85,7 +85,7 @@ impl From<Record> for Change {
         match record {
             Record::Change(change) => change,
             Record::Id(service, IdRecord { id, session, pin, .. }) => {
-                let standing = if id.key == session { pin.standing } else { Standing::Live };
+                let standing = if id.key == session { pin.standing } else { PinState::Live };
                 Self::Pin { service, key: id.key, pin: Pin { started: id.claimed(), standing, ..pin }, over: None }
             }
             Record::Removal(service, removal) => Self::Unpin(service, removal.key, removal.owner),

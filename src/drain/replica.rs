@@ -9,7 +9,7 @@ use crate::session::id::PodUid;
 use crate::session::time::Time;
 pub use crate::timing::DEAD_AFTER;
 
-pub(crate) use self::View as PeerPodLoad;
+pub(crate) use self::{Presence as Heartbeat, View as PeerPodLoad};
 
 /// A replica's heartbeat.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

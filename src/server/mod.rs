@@ -80,7 +80,7 @@ impl Running {
     pub async fn stop(self, hurry: impl Future<Output = ()>) {
         let stages = async {
             if self.keeper.read(|fleet, _| fleet.replicas()) > 1 {
-                // The listeners stay open, since a proxy cuts its streams to a replica whose health check fails.
+                // The health check now says to use another replica. The listeners stay open for what is on its way.
                 self.keeper.stopping().cancel();
                 sleep(self.lame_duck.max(HEALTH_CHECK_INTERVAL * 2)).await;
                 let idle = async {

@@ -5,7 +5,7 @@ use anyhow::{Context, bail};
 use crate::drain::model::Name;
 use crate::drain::output::Change;
 use crate::session::id::SessionKey;
-use crate::session::table::{Pin, Standing};
+use crate::session::table::{Pin, PinState};
 use crate::session::time::Time;
 
 /// Raise it for any change that an older drainkeeper would misread, and migrate from the one before.
@@ -89,9 +89,9 @@ fn decode_pin_key(bytes: &[u8]) -> anyhow::Result<(Name, SessionKey)> {
 
 pub(super) fn encode_pin(pin: &Pin) -> Vec<u8> {
     let standing = match pin.standing {
-        Standing::Live => b"L",
-        Standing::Offered => b"O",
-        Standing::Replaced => b"R",
+        PinState::Live => b"L",
+        PinState::Offered => b"O",
+        PinState::Replaced => b"R",
     };
     [&standing[..], &pin.started.0.to_be_bytes(), &pin.last_used.0.to_be_bytes(), pin.owner.as_str().as_bytes()]
         .concat()
@@ -103,9 +103,9 @@ pub(super) fn pin_started(value: &[u8]) -> Option<Time> {
 
 fn decode_pin(bytes: &[u8]) -> anyhow::Result<Pin> {
     let (standing, rest) = match bytes.split_first() {
-        Some((b'L', rest)) => (Standing::Live, rest),
-        Some((b'O', rest)) => (Standing::Offered, rest),
-        Some((b'R', rest)) => (Standing::Replaced, rest),
+        Some((b'L', rest)) => (PinState::Live, rest),
+        Some((b'O', rest)) => (PinState::Offered, rest),
+        Some((b'R', rest)) => (PinState::Replaced, rest),
         _ => bail!("a pin is of no known kind"),
     };
     let (started, rest) = rest.split_first_chunk().context("a pin is cut short")?;

@@ -160,7 +160,7 @@ fn damaged(cause: impl std::fmt::Display) -> anyhow::Error {
 mod tests {
     use super::*;
     use crate::session::id::SessionKey;
-    use crate::session::table::{Pin, Standing};
+    use crate::session::table::{Pin, PinState};
 
     fn refusal(dir: &Path) -> String {
         format!("{:#}", Embedded::open(dir).err().unwrap())
@@ -169,7 +169,7 @@ mod tests {
     #[test]
     fn what_was_written_is_read_back() {
         let dir = tempfile::tempdir().unwrap();
-        let pin = Pin { owner: "uid".into(), standing: Standing::Offered, started: Time(1), last_used: Time(2) };
+        let pin = Pin { owner: "uid".into(), standing: PinState::Offered, started: Time(1), last_used: Time(2) };
         let put =
             |n| Change::Pin { service: "shop/chat".into(), key: SessionKey([n; 16]), pin: pin.clone(), over: None };
         let (store, first) = Embedded::open(dir.path()).unwrap();

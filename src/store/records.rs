@@ -14,7 +14,7 @@ use crate::drain::output::{Change, ServiceRecord};
 use crate::drain::record::{Record, Removal, RemovalCause};
 use crate::session::id::SessionKey;
 use crate::session::settings::Settings;
-use crate::session::table::{Id, IdRecord, Mark, Origin, Pin, SlotChange, Standing};
+use crate::session::table::{Id, IdRecord, Mark, Origin, Pin, PinState, SlotChange};
 use crate::session::time::Time;
 
 /// A record as a store holds it.
@@ -31,6 +31,8 @@ pub(crate) struct Stored {
 #[derive(Default)]
 pub(crate) struct Codec {
     unknown_fields: HashMap<Vec<u8>, Map<String, Value>>,
+    /// The same for details, at their top level.
+    unknown_detail_fields: HashMap<Vec<u8>, Map<String, Value>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -55,6 +57,8 @@ struct IdDetail {
     offered: bool,
     #[serde(skip_serializing_if = "is_default")]
     mark: Mark,
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,13 +73,15 @@ struct ServiceDetail {
     /// The settings of the value that this belongs to.
     format_1: BTreeMap<String, String>,
     settings: Settings,
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
 }
 
 impl Codec {
     pub fn encode(&mut self, record: &Record) -> Stored {
         let change = Change::from(record.clone());
         let (key, mut value) = codec::encode(&change);
-        let detail = match record {
+        let mut detail = match record {
             Record::Id(_, record) => json(&IdDetail::of(record)),
             Record::Removal(_, Removal { session, claimed, cause, .. }) => {
                 json(&RemovalDetail { session: session.to_string(), claimed: *claimed, cause: *cause })
@@ -83,7 +89,7 @@ impl Codec {
             Record::Heartbeat(.., detail) => json(detail),
             Record::Change(Change::Service(_, Some(service))) => {
                 let settings = service.spec.settings.clone();
-                json(&ServiceDetail { format_1: settings.in_format_1(), settings })
+                json(&ServiceDetail { format_1: settings.in_format_1(), settings, unknown: Map::new() })
             }
             Record::Change(_) => Vec::new(),
         };
@@ -92,6 +98,13 @@ impl Codec {
             value = Some(json(&document));
         } else if value.is_none() {
             self.unknown_fields.remove(&key);
+        }
+        if value.is_none() {
+            self.unknown_detail_fields.remove(&key);
+        } else if let Some(unknown) = self.unknown_detail_fields.get(&key)
+            && let Ok(known) = serde_json::from_slice::<Map<String, Value>>(&detail)
+        {
+            detail = json(&unknown.clone().into_iter().chain(known).collect::<Map<_, _>>());
         }
         Stored { key, value, detail }
     }
@@ -114,6 +127,10 @@ impl Codec {
                 self.unknown_fields.insert(key.into(), unknown);
             }
         }
+        match unknown_detail_fields(&change, detail).filter(|unknown| !unknown.is_empty()) {
+            Some(unknown) => self.unknown_detail_fields.insert(key.into(), unknown),
+            None => self.unknown_detail_fields.remove(key),
+        };
         Ok(Some(with_detail(&change, detail).unwrap_or(Record::Change(change))))
     }
 }
@@ -130,22 +147,32 @@ impl IdDetail {
             origin: id.origin,
             slots: id.slots.clone(),
             returned: *is_returned,
-            offered: pin.standing == Standing::Offered,
+            offered: pin.standing == PinState::Offered,
             mark: *mark,
+            unknown: Map::new(),
         }
     }
 
     fn with_pin(self, key: SessionKey, pin: &Pin) -> Option<IdRecord> {
-        if self.claimed != pin.started || pin.standing == Standing::Replaced {
+        if self.claimed != pin.started || pin.standing == PinState::Replaced {
             return None;
         }
         let session = self.session.map_or(Some(key), |text| text.parse().ok())?;
         let (started, since) = (self.started.unwrap_or(self.claimed), self.since.unwrap_or(self.claimed));
         // An older release turns `O` into `L` when the cookie comes back.
-        let is_returned = self.returned || (self.offered && session == key && pin.standing == Standing::Live);
-        let standing = if self.offered && !is_returned { Standing::Offered } else { Standing::Live };
+        let is_returned = self.returned || (self.offered && session == key && pin.standing == PinState::Live);
+        let standing = if self.offered && !is_returned { PinState::Offered } else { PinState::Live };
         let id = Id { key, since, session_started: started, origin: self.origin, used: self.used, slots: self.slots };
         Some(IdRecord { id, session, pin: Pin { started, standing, ..pin.clone() }, is_returned, mark: self.mark })
+    }
+}
+
+/// Of the details that are stored, and not only logged.
+fn unknown_detail_fields(change: &Change, detail: &[u8]) -> Option<Map<String, Value>> {
+    match change {
+        Change::Pin { .. } => serde_json::from_slice::<IdDetail>(detail).ok().map(|detail| detail.unknown),
+        Change::Service(..) => serde_json::from_slice::<ServiceDetail>(detail).ok().map(|detail| detail.unknown),
+        _ => None,
     }
 }
 
@@ -251,7 +278,23 @@ mod tests {
         value["colour"] = json!("red");
         value["spec"]["a/b"] = json!({ "shade": 3 });
         detail["settings"]["colour"] = json!("blue");
+        detail["group"] = json!("canary");
         assert_eq!(rewrite(&stored.key, &value, &detail), (value, detail));
+    }
+
+    #[test]
+    fn an_unknown_field_of_an_id_is_written_back() {
+        let pin = Pin { owner: "uid".into(), standing: PinState::Live, started: Time(1), last_used: Time(2) };
+        let (mut codec, record) =
+            (Codec::default(), Record::Id("chat".into(), IdRecord::of_pin(SessionKey([1; 16]), pin)));
+        let stored = codec.encode(&record);
+        let mut detail = parse(&stored.detail);
+        detail["lease"] = json!(7);
+        assert_eq!(
+            codec.decode(&stored.key, &stored.value.unwrap(), &json(&detail), false).unwrap().as_ref(),
+            Some(&record)
+        );
+        assert_eq!(parse(&codec.encode(&record).detail), detail);
     }
 
     #[test]

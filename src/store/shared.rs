@@ -5,7 +5,7 @@ use super::records::{Codec, Stored};
 use crate::drain::output::Change;
 use crate::drain::record::{Record, RemovalCause};
 use crate::session::id::HashKey;
-use crate::session::table::{Pin, Standing};
+use crate::session::table::{Pin, PinState};
 use crate::session::time::Time;
 
 /// A key, its value and its detail.
@@ -102,7 +102,7 @@ impl Write {
     pub fn of(record: &Record, codec: &mut Codec) -> Self {
         let stored = codec.encode(record);
         let pin =
-            |owner, started| codec::encode_pin(&Pin { owner, standing: Standing::Live, started, last_used: started });
+            |owner, started| codec::encode_pin(&Pin { owner, standing: PinState::Live, started, last_used: started });
         let (operation, meant) = match record {
             Record::Id(..) | Record::Change(Change::Pin { .. }) => (Operation::Pin, Vec::new()),
             Record::Removal(_, removal) => {

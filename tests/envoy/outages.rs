@@ -1,14 +1,14 @@
 //! The coordinator dies, hangs or comes back.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::process::Signal;
 
 use super::rig::Rig;
 use super::routing::BY_HEADER;
-use crate::support::pause;
 use crate::support::sessions::{Kind, Session, close_all, count_broken};
 use crate::support::streams::{Stream, StreamKind};
+use crate::support::{pause, until};
 
 #[tokio::test]
 async fn pins_drains_and_a_waiting_client_survive_sigkill() {
@@ -59,10 +59,13 @@ async fn a_hung_coordinator_leaves_plain_ring_hash() {
     let stream = Stream::open(&rig.client, StreamKind::Sse).await;
     rig.signal_coordinator(Signal::STOP);
     assert!(sessions[0].works(&rig.client).await);
-    pause(3.0).await;
-    let start = Instant::now();
+    let counter = async |name: &str| {
+        let line = rig.admin().get(&format!("/stats?filter=^cluster.drainkeeper.{name}$")).await.body;
+        line.trim().rsplit(' ').next().unwrap().parse::<u64>().unwrap()
+    };
+    until("the health check to fail", 30, async || (counter("membership_healthy").await == 0).then_some(())).await;
+    let asked = counter("upstream_rq_total").await;
     assert_eq!(count_broken(&rig.client, &sessions).await, 0);
-    // Had each waited for the message timeout, they would have taken 25 s.
-    assert!(start.elapsed() < Duration::from_secs(5));
+    assert_eq!(counter("upstream_rq_total").await, asked, "requests still wait for the coordinator");
     assert!(stream.works().await);
 }

@@ -7,10 +7,10 @@ use crate::drain::model::Name;
 use crate::drain::output::Change;
 use crate::drain::peers::Dead;
 use crate::drain::record::{HeartbeatDetail, Record, Removal, RemovalCause};
-use crate::drain::replica::{PeerPodLoad, Presence};
+use crate::drain::replica::{Heartbeat, PeerPodLoad};
 use crate::drain::state::{Cause, Drain, Phase};
 use crate::drain::topology::Pod;
-use crate::session::id::{HashKey, PodUid};
+use crate::session::id::{HashKey, PodUid, SessionKey};
 use crate::session::table::IdRecord;
 use crate::session::time::Time;
 use crate::timing::HEARTBEAT_TTL;
@@ -160,8 +160,8 @@ impl Coordinator {
         self.carry_out(uid, release, now);
     }
 
-    pub fn heartbeat(&self, now: Time) -> (Presence, HeartbeatDetail) {
-        let mut presence = Presence { at: now, ..Presence::default() };
+    pub fn heartbeat(&self, now: Time) -> (Heartbeat, HeartbeatDetail) {
+        let mut presence = Heartbeat { at: now, ..Heartbeat::default() };
         let mut detail = HeartbeatDetail {
             first_requests: self.scopes.contested_first_requests(&self.topology, self.policy.settle),
             id_collisions: self.scopes.id_collisions(),
@@ -256,10 +256,15 @@ impl Coordinator {
         [own].into_iter().chain(self.topology.members(service).map(pod)).map(Record::from).collect()
     }
 
-    /// The records of the sessions in one of the 256 pages of a service's table.
-    pub fn session_records(&self, name: &Name, page: u8) -> Vec<Record> {
+    /// The sessions in one of the 256 pages of a service's table.
+    pub fn sessions_in_page(&self, name: &Name, page: u8) -> Vec<SessionKey> {
+        self.topology.service(name).into_iter().flat_map(|service| service.table.page(page)).collect()
+    }
+
+    /// The records of all ids of these sessions.
+    pub fn session_records(&self, name: &Name, sessions: &[SessionKey]) -> Vec<Record> {
         let Some(table) = self.topology.service(name).map(|service| &service.table) else { return Vec::new() };
-        let ids = table.page(page).flat_map(|session| table.ids_of(session).0);
+        let ids = sessions.iter().flat_map(|session| table.ids_of(*session).0);
         ids.filter_map(|id| Some(Record::Id(name.clone(), table.record(id.key)?))).collect()
     }
 }

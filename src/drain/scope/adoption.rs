@@ -10,7 +10,7 @@ use crate::drain::topology::Pod;
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::reading::{Mint, Reading};
 use crate::session::slot::Slot;
-use crate::session::table::{Id, IdRecord, Mark, MarkKind, Origin, Pin, Standing, State};
+use crate::session::table::{Id, IdRecord, Mark, MarkKind, Origin, Pin, PinState, State};
 use crate::session::time::Time;
 use crate::timing::WRITE_PATIENCE;
 
@@ -73,7 +73,7 @@ impl<'a> SessionScope<'a> {
         // A replica that is behind may lack the id's real session, whose claim must then be the later one.
         let is_behind = self.policy.shared && now > self.peers.synced_at() + WRITE_PATIENCE;
         let started = if is_behind { self.peers.synced_at() - WRITE_PATIENCE } else { now };
-        let (origin, standing, mark) = (Origin::Adopted, Standing::Live, MarkKind::Ordinary);
+        let (origin, standing, mark) = (Origin::Adopted, PinState::Live, MarkKind::Ordinary);
         self.start_session(NewSession { key: id.key, owner: pod, origin, slot, standing, started, mark }, now)
     }
 
@@ -115,7 +115,7 @@ impl<'a> SessionScope<'a> {
         let is_coming_back = self.former_owner(session, now).is_some_and(|former| former.spec().uid == *pod);
         let ids = self.table.ids_of(session).0;
         let started = ids.iter().fold(now, |started, id| self.table.next_start(id.key, started));
-        let pin = Pin { owner: pod.clone(), standing: Standing::Live, started, last_used: now };
+        let pin = Pin { owner: pod.clone(), standing: PinState::Live, started, last_used: now };
         for id in ids {
             let id = Id { session_started: started, ..id };
             self.write(IdRecord { id, session, pin: pin.clone(), is_returned: true, mark: Mark::default() });
@@ -124,7 +124,7 @@ impl<'a> SessionScope<'a> {
         // Routes may send one client to two subsets by turns. Once it has come back, it holds a pod in each.
         if self.endpoints.serving(&old.owner, old.started, now).is_some() {
             let mark = if is_coming_back { MarkKind::Ordinary } else { MarkKind::Dormant };
-            let (key, origin, standing) = (former_owner_key(session), Origin::Adopted, Standing::Live);
+            let (key, origin, standing) = (former_owner_key(session), Origin::Adopted, PinState::Live);
             self.start_session(
                 NewSession { key, owner: &old.owner, origin, slot: Slot::NONE, standing, started: now, mark },
                 now,

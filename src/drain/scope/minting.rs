@@ -9,7 +9,7 @@ use crate::session::claim::AUTHORIZATION;
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::reading::{Mint, Reading, Via};
 use crate::session::slot::Slot;
-use crate::session::table::{Id, IdRecord, MarkKind, Origin, SlotChange, Standing, State};
+use crate::session::table::{Id, IdRecord, MarkKind, Origin, PinState, SlotChange, State};
 use crate::session::time::Time;
 
 pub(super) struct Minted {
@@ -142,7 +142,7 @@ impl SessionScope<'_> {
             exchange.ids_on(pod).filter(|(id, _)| id.used.scheme == mint.scheme && !mint.forks(&id.used));
         let is_late = !has_ended && of_scheme.any(|(id, _)| self.record_of(exchange, id).is_none());
         let mark = if is_late { MarkKind::Dormant } else { MarkKind::Ordinary };
-        let standing = if self.is_offered(mint) { Standing::Offered } else { Standing::Live };
+        let standing = if self.is_offered(mint) { PinState::Offered } else { PinState::Live };
         let new = NewSession { key, owner: pod, origin: Origin::Minted, slot: mint.slot, standing, started: now, mark };
         self.start_session(new, now).then_some(key)
     }

@@ -9,7 +9,7 @@ use crate::drain::record::{Record, Removal, RemovalCause};
 use crate::session::ending::Ending;
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::slot::Slot;
-use crate::session::table::{IdRecord, KeyMap, MarkKind, Pin, Stale, Standing, State};
+use crate::session::table::{IdRecord, KeyMap, MarkKind, Pin, PinState, Stale, State};
 use crate::session::time::Time;
 
 /// Uses are shared in batches, at least this often and four times in an `idle-timeout`.
@@ -200,17 +200,17 @@ impl SessionScope<'_> {
         self.table.touch(session, pin.last_used);
         let Some(ours) = self.table.record(key).filter(|ours| ours.mark.kind != MarkKind::Dormant) else { return };
         match pin.standing {
-            Standing::Replaced if self.table.ids_of(session).0.len() == 1 => {
+            PinState::Replaced if self.table.ids_of(session).0.len() == 1 => {
                 self.set_mark(session, MarkKind::Dormant, now)
             }
-            Standing::Replaced => {
+            PinState::Replaced => {
                 let slot = ours.id.slots.first().map_or(Slot::UNSEEN_COOKIE, |change| change.slot);
                 self.set_slot(session, key, slot, true, now);
             }
-            Standing::Live if key == session && ours.pin.standing == Standing::Offered => {
+            PinState::Live if key == session && ours.pin.standing == PinState::Offered => {
                 self.edit(session, |record| record.is_returned = true);
             }
-            Standing::Live | Standing::Offered => {}
+            PinState::Live | PinState::Offered => {}
         }
     }
 

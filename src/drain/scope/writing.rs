@@ -5,7 +5,7 @@ use crate::drain::model::Name;
 use crate::drain::record::{Record, Removal, RemovalCause};
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::slot::Slot;
-use crate::session::table::{Id, IdRecord, Mark, MarkKind, Origin, Pin, Removed, SlotChange, Standing};
+use crate::session::table::{Id, IdRecord, Mark, MarkKind, Origin, Pin, PinState, Removed, SlotChange};
 use crate::session::time::Time;
 
 /// The first id of a new session.
@@ -14,7 +14,7 @@ pub(super) struct NewSession<'a> {
     pub owner: &'a PodUid,
     pub origin: Origin,
     pub slot: Slot,
-    pub standing: Standing,
+    pub standing: PinState,
     pub started: Time,
     pub mark: MarkKind,
 }

@@ -21,7 +21,8 @@ fn take_records(world: &mut World) -> Vec<Record> {
 
 /// When a single id was last carried is only a hint for which ids to keep, and is left out.
 fn table(world: &World) -> BTreeMap<SessionKey, IdRecord> {
-    let records = (0..=u8::MAX).flat_map(|page| world.fleet.session_records(&chat(), page));
+    let records = (0..=u8::MAX)
+        .flat_map(|page| world.fleet.session_records(&chat(), &world.fleet.sessions_in_page(&chat(), page)));
     let by_id = |record| {
         let Record::Id(_, mut record) = record else { panic!("not an id") };
         record.id.used = Time(0);

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use super::entry::Entry;
 use super::ids::{Id, Ids, Origin};
 use super::state::{Mark, MarkKind, State};
-use super::{Pin, Removed, SessionTable, Standing};
+use super::{Pin, PinState, Removed, SessionTable};
 use crate::session::id::SessionKey;
 use crate::session::time::Time;
 
@@ -32,10 +32,10 @@ pub(crate) enum Stale {
 impl IdRecord {
     /// A session of one id, of which nothing is known but its pin.
     pub fn of_pin(key: SessionKey, pin: Pin) -> Self {
-        let is_replaced = pin.standing == Standing::Replaced;
+        let is_replaced = pin.standing == PinState::Replaced;
         let mark = if is_replaced { Mark { at: pin.last_used, kind: MarkKind::Dormant } } else { Mark::default() };
-        let pin = Pin { standing: if is_replaced { Standing::Live } else { pin.standing }, ..pin };
-        Self { id: first_id(key, pin.started), session: key, is_returned: pin.standing == Standing::Live, pin, mark }
+        let pin = Pin { standing: if is_replaced { PinState::Live } else { pin.standing }, ..pin };
+        Self { id: first_id(key, pin.started), session: key, is_returned: pin.standing == PinState::Live, pin, mark }
     }
 }
 
@@ -123,7 +123,7 @@ impl SessionTable {
             Ordering::Less => (entry.is_returned(), our_mark),
         };
         entry.pin.last_used = entry.pin.last_used.max(pin.last_used);
-        entry.pin.standing = if is_returned { Standing::Live } else { entry.pin.standing };
+        entry.pin.standing = if is_returned { PinState::Live } else { entry.pin.standing };
         entry.set_returned(is_returned);
         entry.set_state(State::of(&entry.pin, is_returned, mark));
 

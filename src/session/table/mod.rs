@@ -34,6 +34,8 @@ const GRAIN_MS: u64 = 100;
 /// A session keeps this many of its last minted ids, and as many of its last used.
 pub(crate) const KEPT_IDS: usize = 32;
 
+pub(crate) use self::Standing as PinState;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
     Live,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Pin, Standing};
+use super::{Pin, PinState};
 use crate::session::settings::{OFFERED_TIMEOUT, Settings};
 use crate::session::time::Time;
 
@@ -66,7 +66,7 @@ impl State {
             MarkKind::Streaming => Self::Streaming,
             MarkKind::Ending if pin.last_used <= mark.at => Self::Ending,
             _ if is_returned => Self::Active,
-            _ if pin.standing == Standing::Offered => Self::Offered,
+            _ if pin.standing == PinState::Offered => Self::Offered,
             _ => Self::Unreturned,
         }
     }

@@ -5,7 +5,7 @@ use super::*;
 
 const IDLE: Duration = Duration::from_secs(600);
 
-fn table_with(standing: Standing) -> (SessionTable, SessionKey, PodUid) {
+fn table_with(standing: PinState) -> (SessionTable, SessionKey, PodUid) {
     let (mut table, key, pod) = (SessionTable::default(), SessionKey([1; 16]), PodUid::from("a"));
     table.put(key, Pin { owner: pod.clone(), standing, started: Time(0), last_used: Time(0) });
     (table, key, pod)
@@ -13,7 +13,7 @@ fn table_with(standing: Standing) -> (SessionTable, SessionKey, PodUid) {
 
 #[test]
 fn a_session_with_an_open_stream_is_never_idle() {
-    let (mut table, key, pod) = table_with(Standing::Live);
+    let (mut table, key, pod) = table_with(PinState::Live);
     table.open(key);
     assert_eq!(table.expire(&pod, IDLE, Time(0) + IDLE * 9), []);
     table.close(key);
@@ -22,7 +22,7 @@ fn a_session_with_an_open_stream_is_never_idle() {
 
 #[test]
 fn an_id_that_an_older_release_replaced_routes_and_holds_nothing() {
-    let (mut table, key, pod) = table_with(Standing::Replaced);
+    let (mut table, key, pod) = table_with(PinState::Replaced);
     table.touch(key, Time(59_000));
     assert_eq!((table.count(&pod), table.pin(key).is_some()), (0, true));
     assert_eq!(table.expire(&pod, IDLE, Time(58_000) + IDLE), []);
@@ -41,7 +41,7 @@ proptest! {
             now = now + Duration::from_millis(wait * GRAIN_MS);
             match action {
                 0 => {
-                    table.put(key, Pin { owner: pod.clone(), standing: Standing::Live, started: now, last_used: now });
+                    table.put(key, Pin { owner: pod.clone(), standing: PinState::Live, started: now, last_used: now });
                     model.insert(key, (pod, now));
                 }
                 1 => {

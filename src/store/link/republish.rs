@@ -2,9 +2,12 @@
 
 use crate::drain::model::Name;
 use crate::drain::record::{Record, Removal, RemovalCause};
+use crate::session::id::SessionKey;
 use crate::store::keeper::Keeper;
 
 const RECORDS_PER_STEP: usize = 1000;
+/// A session may have over a hundred ids.
+const SESSIONS_PER_LOCK: usize = 25;
 
 pub(super) struct Republish {
     /// Whether other replicas may lack the records too, and so must hear of them through the log.
@@ -14,13 +17,15 @@ pub(super) struct Republish {
     tables: Vec<Name>,
     /// The next page of the last of `tables`.
     page: u8,
+    /// The sessions of the page before that are still to be written, and their service.
+    sessions: (Name, Vec<SessionKey>),
 }
 
 impl Republish {
     pub fn begin(keeper: &Keeper, is_logged: bool) -> Self {
         let tables: Vec<Name> =
             keeper.read(|fleet, _| fleet.services().map(|service| service.spec.name.clone()).collect());
-        Self { is_logged, services: tables.clone(), tables, page: 0 }
+        Self { is_logged, services: tables.clone(), tables, page: 0, sessions: Default::default() }
     }
 
     /// Only the services and their pods.
@@ -34,8 +39,12 @@ impl Republish {
         while records.len() < RECORDS_PER_STEP {
             if let Some(name) = self.services.pop() {
                 records.extend(keeper.read(|fleet, _| fleet.service_records(&name)));
+            } else if let (name, sessions @ [_, ..]) = (&self.sessions.0, &self.sessions.1[..]) {
+                let (rest, batch) = sessions.split_at(sessions.len().saturating_sub(SESSIONS_PER_LOCK));
+                records.extend(keeper.read(|fleet, _| fleet.session_records(name, batch)));
+                self.sessions.1.truncate(rest.len());
             } else if let Some(name) = self.tables.last() {
-                records.extend(keeper.read(|fleet, _| fleet.session_records(name, self.page)));
+                self.sessions = (name.clone(), keeper.read(|fleet, _| fleet.sessions_in_page(name, self.page)));
                 self.page = self.page.wrapping_add(1);
                 self.tables.pop_if(|_| self.page == 0);
             } else {
