@@ -31,8 +31,8 @@ pub enum Excuse {
     UsedInPartition,
     /// For `idle-timeout`, the session had only a stream that no replica could put on record.
     StreamUnseen,
-    /// Two first requests with a client's own id asked different replicas just as the pods changed, or their proxy heard
-    /// of the change late.
+    /// Two first requests with a client's own id asked different replicas just as the pods changed, or their proxy or
+    /// their replica heard of the change late.
     FirstRequestsRaced,
 }
 

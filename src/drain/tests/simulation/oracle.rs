@@ -185,7 +185,10 @@ impl Sim {
             session.lost_by
         } else if !session.is_established {
             let had_old_endpoints = self.proxies[request.proxy].last_stale + HEALTH_LAG >= session.began;
-            (router != session.first_router || !replica.is_in_step(self.now) || had_old_endpoints)
+            (router != session.first_router
+                || !replica.is_in_step(self.now)
+                || had_old_endpoints
+                || replica.has_lagging_watch)
                 .then_some(Excuse::FirstRequestsRaced)
         } else if session.unreported.contains(id) {
             Some(Excuse::IdNeverReported)
