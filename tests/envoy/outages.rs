@@ -60,8 +60,9 @@ async fn a_hung_coordinator_leaves_plain_ring_hash() {
     rig.signal_coordinator(Signal::STOP);
     assert!(sessions[0].works(&rig.client).await);
     let counter = async |name: &str| {
-        let line = rig.admin().get(&format!("/stats?filter=^cluster.drainkeeper.{name}$")).await.body;
-        line.trim().rsplit(' ').next().unwrap().parse::<u64>().unwrap()
+        let stats = rig.admin().get(&format!("/stats?filter={name}")).await.body;
+        let value = stats.lines().find_map(|line| line.strip_prefix(&format!("cluster.drainkeeper.{name}: ")));
+        value.unwrap_or_else(|| panic!("{stats}")).parse::<u64>().unwrap()
     };
     until("the health check to fail", 30, async || (counter("membership_healthy").await == 0).then_some(())).await;
     let asked = counter("upstream_rq_total").await;
