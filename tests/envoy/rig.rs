@@ -106,7 +106,7 @@ impl Rig {
     pub async fn launch(&mut self, settings: &str, pods: usize) {
         self.write_services(settings, 0..pods);
         self.start_coordinator().await;
-        let mut args = vec!["envoy-bootstrap".to_owned()];
+        let mut args = vec!["envoy-bootstrap".to_owned(), format!("--admin={}", self.admin().host)];
         if self.flags.iter().any(|flag| flag.starts_with("--store")) {
             self.start_replica(1).await;
             args.push(format!("--server={}", self.replica(1)));
