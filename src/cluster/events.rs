@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::lease::Leadership;
 use super::objects::Kind;
 use super::{US, unless_gone};
+use crate::cluster::reasons;
 use crate::drain::model::Name;
 use crate::drain::output::{Notice, NoticeKind};
 use crate::drain::state::Reason;
@@ -37,13 +38,15 @@ impl From<&Notice> for PendingEvent {
     fn from(notice: &Notice) -> Self {
         let release = notice.drain.release;
         let (warning, reason) = match notice.kind {
-            NoticeKind::Started => (false, "DrainStarted"),
-            NoticeKind::Cancelled => (false, "DrainCancelled"),
-            NoticeKind::Held => (false, "DrainHeld"),
-            NoticeKind::Overdue => (true, "ShutdownOverdue"),
-            NoticeKind::Released if release.is_some_and(|release| release.sessions_lost > 0) => (true, "SessionsLost"),
+            NoticeKind::Started => (false, reasons::DRAIN_STARTED),
+            NoticeKind::Cancelled => (false, reasons::DRAIN_CANCELLED),
+            NoticeKind::Held => (false, reasons::DRAIN_HELD),
+            NoticeKind::Overdue => (true, reasons::SHUTDOWN_OVERDUE),
+            NoticeKind::Released if release.is_some_and(|release| release.sessions_lost > 0) => {
+                (true, reasons::SESSIONS_LOST)
+            }
             NoticeKind::Released => {
-                (release.is_some_and(|release| release.reason == Reason::Unprotected), "DrainReleased")
+                (release.is_some_and(|release| release.reason == Reason::Unprotected), reasons::DRAIN_RELEASED)
             }
         };
         let (name, uid) = (notice.drain.pod.clone(), notice.drain.uid.as_str().into());

@@ -15,6 +15,7 @@ mod mirror;
 pub mod objects;
 pub mod plan;
 pub mod pod;
+pub(crate) mod reasons;
 mod scan;
 pub mod service;
 pub mod uninstall;

@@ -13,6 +13,7 @@ use super::inject::HOOK_ANNOTATION;
 use super::istio::{DRAINING_LABEL, PERSISTENT_SESSION_LABEL};
 use super::objects::{Kind, MADE_BY_LABEL};
 use super::{US, cost, name_of, plain};
+use crate::cluster::reasons;
 
 /// For the stub to leave the proxies before the bodies and the cluster that it names do.
 const STUB_LEAD: Duration = Duration::from_secs(2);
@@ -25,7 +26,7 @@ pub(crate) async fn announce_cut_drains(client: &Client) -> anyhow::Result<Vec<S
     let pods =
         find_pods(client, |pod| is_draining(pod).then(|| (name_of(pod), pod.object_ref(&())))).await.map_err(plain)?;
     let recorder = Recorder::new(client.clone(), US.into());
-    let (reason, action): (String, String) = ("DrainCut".into(), "Uninstall".into());
+    let (reason, action): (String, String) = (reasons::DRAIN_CUT.into(), "Uninstall".into());
     let event = Event { type_: EventType::Warning, reason, note: Some(CUT.into()), action, secondary: None };
     let mut lines: Vec<String> = Vec::new();
     for (name, reference) in pods {

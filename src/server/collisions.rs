@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use crate::cluster::events::{Events, PendingEvent};
 use crate::cluster::index::SharedIndex;
 use crate::cluster::objects::Kind;
+use crate::cluster::reasons;
 use crate::drain::faults::{Fault, FaultKind};
 use crate::drain::fleet::Fleet;
 use crate::drain::model::Name;
@@ -28,7 +29,14 @@ pub async fn announce_collisions(keeper: Keeper, index: SharedIndex, events: Eve
             };
             announced.insert(name.clone(), (count, Instant::now()));
             let note = Fault { kind: FaultKind::IdCollision, service: Some(name.clone()) }.to_string();
-            events.say(PendingEvent { kind: Kind::Service, name, uid, warning: true, reason: "IdCollision", note });
+            events.say(PendingEvent {
+                kind: Kind::Service,
+                name,
+                uid,
+                warning: true,
+                reason: reasons::ID_COLLISION,
+                note,
+            });
         }
     }
 }

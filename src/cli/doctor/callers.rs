@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::Severity::{Error, Note, Warning};
 use super::survey::{Survey, containers, items, name_of, text};
-use super::{Findings, some_of};
+use super::{Check, Findings, some_of};
 use crate::cluster::istio::DEFAULT_ROOT_NAMESPACE;
 use crate::cluster::istio::proxyless::{self, Risk};
 use crate::cluster::istio::rules::{Balancing, Resolver, Rule};
@@ -21,7 +21,7 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
     let object = format!("Service {name}");
     if service.requests == 0 && service.sessions == 0 && !service.pods.is_empty() {
         let fix = "if it has had HTTP traffic, its callers are outside the mesh: give them sidecars, or put a gateway in front";
-        findings.add(Note, "never-asks", &object, "No proxy has asked about it since this replica started", fix);
+        findings.add(Note, Check::NeverAsks, &object, "No proxy has asked about it since this replica started", fix);
     }
     let Some(found) = survey.find("services", &name) else { return };
     if let Ok(info) = core::Service::deserialize(found).as_ref().map(ServiceInfo::from) {
@@ -33,7 +33,7 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
     if let kind @ ("LoadBalancer" | "NodePort") = text(&spec["type"]) {
         findings.add(
             Warning,
-            "never-asks",
+            Check::NeverAsks,
             &object,
             &format!("It is a {kind}, and callers from outside the cluster pass no proxy"),
             through_gateway,
@@ -43,12 +43,12 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
         survey.in_namespace("ingresses", &name.namespace).filter(|ingress| bypasses_mesh(ingress, &name.name))
     {
         let problem = format!("It leads to {name} through a controller that is not Istio's, which picks pods itself");
-        findings.add(Warning, "never-asks", &format!("Ingress {}", name_of(ingress)), &problem, through_gateway);
+        findings.add(Warning, Check::NeverAsks, &format!("Ingress {}", name_of(ingress)), &problem, through_gateway);
     }
     if spec["clusterIP"] == "None" {
         findings.add(
             Warning,
-            "istio-mode",
+            Check::IstioMode,
             &object,
             "It is headless, so its callers pick pods themselves and nothing is pinned",
             "label a Service that has a cluster IP",
@@ -57,7 +57,7 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
     let is_ambient = |pod: &&Value| pod["metadata"]["annotations"]["ambient.istio.io/redirection"] == "enabled";
     if survey.pods_of(service).any(|pod| is_ambient(&pod)) {
         let problem = "Its pods are in ambient mode, where no waypoint can be made to ask and nothing is pinned";
-        findings.add(Error, "istio-mode", &object, problem, "give it and its callers sidecars");
+        findings.add(Error, Check::IstioMode, &object, problem, "give it and its callers sidecars");
     }
 
     let blind = survey.all("sidecars").filter(|sidecar| !imports(sidecar, &name));
@@ -74,7 +74,7 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
             "where it is called, add {}/{}.{0}.svc.cluster.local to the Sidecar's egress hosts",
             name.namespace, name.name
         );
-        findings.add(severity, "never-asks", &object, &problem, &fix);
+        findings.add(severity, Check::NeverAsks, &object, &problem, &fix);
     }
 }
 
@@ -89,7 +89,7 @@ fn proxyless_callers(survey: &Survey, service: &ServiceInfo, findings: &mut Find
         let explained = risk.explain(service, &pods);
         let (problem, fix) = explained.rsplit_once("; ").unwrap_or_default();
         let severity = if risk.withholds_label() { Error } else { Warning };
-        findings.add(severity, "istio-mode", &format!("Service {}", service.name), problem, fix);
+        findings.add(severity, Check::IstioMode, &format!("Service {}", service.name), problem, fix);
     }
 }
 
@@ -129,7 +129,7 @@ fn callers_own_rules(survey: &Survey, service: &Service, info: &ServiceInfo, fin
             );
             // Another team's rule must not fail this team's check.
             let severity = if name.namespace == info.name.namespace { Warning } else { Note };
-            findings.add(severity, "callers-rule", &format!("DestinationRule {name}"), &problem, &fix);
+            findings.add(severity, Check::CallersRule, &format!("DestinationRule {name}"), &problem, &fix);
         }
     }
 }

@@ -3,15 +3,14 @@
 
 use serde_json::Value;
 
-use super::Findings;
 use super::Severity::Error;
 use super::survey::{Survey, items, map, name_of, text};
+use super::{Check, Findings};
 use crate::cluster::istio::PERSISTENT_SESSION_LABEL;
 use crate::cluster::service::is_labelled;
 use crate::cluster::{LABEL, PREFIX};
 use crate::drain::model::Name;
 
-const CHECK: &str = "flagger-resets";
 /// A Canary's Services: the field of `spec.service` that describes each, and the end of its name.
 const ROLES: [(&str, &str); 3] = [("apex", ""), ("primary", "-primary"), ("canary", "-canary")];
 
@@ -50,13 +49,19 @@ fn check_canary(survey: &Survey, canary: &Value, findings: &mut Findings) {
             let problem: String =
                 format!("Flagger takes the label {LABEL} off Service {service_name}, so its sessions are not kept");
             let fix: String = format!("add {LABEL}: \"true\" to spec.service.{role}.labels");
-            findings.add(Error, CHECK, &object, &problem, &fix);
+            findings.add(Error, Check::FlaggerResets, &object, &problem, &fix);
         }
         let mut settings: Vec<String> = map(&metadata["annotations"]).into_keys().collect();
         settings.retain(|key| key.starts_with(PREFIX) && is_reset("annotations", key));
         if !settings.is_empty() {
             let problem: String = format!("Flagger takes {} off Service {service_name}", settings.join(", "));
-            findings.add(Error, CHECK, &object, &problem, &format!("write them in spec.service.{role}.annotations"));
+            findings.add(
+                Error,
+                Check::FlaggerResets,
+                &object,
+                &problem,
+                &format!("write them in spec.service.{role}.annotations"),
+            );
         }
         if metadata["labels"][PERSISTENT_SESSION_LABEL].is_string() && is_reset("labels", PERSISTENT_SESSION_LABEL) {
             let problem: String = format!(
@@ -67,7 +72,7 @@ fn check_canary(survey: &Survey, canary: &Value, findings: &mut Findings) {
                 "list {PERSISTENT_SESSION_LABEL} in spec.service.unmanagedMetadata.labels; before Flagger 1.42, write \
                  it beside {LABEL}, with the value that the Services have"
             );
-            findings.add(Error, CHECK, &object, &problem, &fix);
+            findings.add(Error, Check::FlaggerResets, &object, &problem, &fix);
         }
     }
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Severity::{Error, Note, Warning};
 use super::survey::{Survey, containers, has_proxy, items, map, name_of, text};
-use super::{Findings, some_of};
+use super::{Check, Findings, some_of};
 use crate::cluster::PREFIX;
 use crate::cluster::service::{is_labelled, read_settings};
 
@@ -17,11 +17,11 @@ const ISTIO_MINORS: RangeInclusive<u32> = 28..=31;
 pub fn check(survey: &Survey, findings: &mut Findings) {
     if let Some(cause) = &survey.no_coordinator {
         let fix = "until it answers, no session is protected and most checks cannot run; see `kubectl get pods -A -l app.kubernetes.io/name=drainkeeper`";
-        findings.add(Error, "no-coordinator", "drainkeeper", cause, fix);
+        findings.add(Error, Check::NoCoordinator, "drainkeeper", cause, fix);
     } else if survey.services.is_empty() {
         findings.add(
             Note,
-            "no-services",
+            Check::NoServices,
             "drainkeeper",
             "It looks after no service",
             "kubectl label service NAME drainkeeper.io/long-drain=true",
@@ -30,7 +30,7 @@ pub fn check(survey: &Survey, findings: &mut Findings) {
     if let Some(cause) = survey.unread.values().next() {
         let problem =
             format!("Checks that need {} of the whole cluster were left out: {cause}", some_of(survey.unread.keys()));
-        findings.add(Note, "not-checked", "drainkeeper", &problem, "run doctor as someone who may list them");
+        findings.add(Note, Check::NotChecked, "drainkeeper", &problem, "run doctor as someone who may list them");
     }
     replicas(survey, findings);
     istio(survey, findings);
@@ -57,7 +57,7 @@ fn replicas(survey: &Survey, findings: &mut Findings) {
     };
     findings.add(
         if ready.len() == 1 { Warning } else { Note },
-        "single-replica",
+        Check::SingleReplica,
         &format!("Deployment {namespace}/drainkeeper"),
         &problem,
         &fix,
@@ -82,7 +82,7 @@ fn istio(survey: &Survey, findings: &mut Findings) {
             Some(minor) if minor < *ISTIO_MINORS.start() => {
                 findings.add(
                     Error,
-                    "istio-version",
+                    Check::IstioVersion,
                     &object,
                     &format!("Istio 1.{minor} is too old for drainkeeper's filters"),
                     &format!("upgrade to Istio {supported}"),
@@ -92,7 +92,7 @@ fn istio(survey: &Survey, findings: &mut Findings) {
                 let fix = format!("try a drain before you rely on it, or use Istio {supported}");
                 findings.add(
                     Warning,
-                    "istio-version",
+                    Check::IstioVersion,
                     &object,
                     &format!("Istio 1.{minor} is newer than this drainkeeper knows"),
                     &fix,
@@ -101,7 +101,7 @@ fn istio(survey: &Survey, findings: &mut Findings) {
             Some(_) => {}
             None => findings.add(
                 Note,
-                "istio-version",
+                Check::IstioVersion,
                 &object,
                 "Its version cannot be told from its image",
                 &format!("check that it is {supported}"),
@@ -115,7 +115,7 @@ fn istio(survey: &Survey, findings: &mut Findings) {
         let problem = "It has no proxy to work with, so pods are held only for what is in flight";
         findings.add(
             Warning,
-            "istio-mode",
+            Check::IstioMode,
             "drainkeeper",
             problem,
             "install Istio with sidecars and set istio.enabled=true, or set plainEnvoy.enabled=true",
@@ -129,7 +129,7 @@ fn istio(survey: &Survey, findings: &mut Findings) {
         let problem = format!("Proxies in {} never ask, so sessions through them are not kept", some_of(left_out));
         findings.add(
             Note,
-            "never-asks",
+            Check::NeverAsks,
             "drainkeeper",
             &problem,
             "add those that call a labelled Service to istio.namespaces",
@@ -154,12 +154,12 @@ fn labels(survey: &Survey, findings: &mut Findings) {
         };
         for error in errors {
             let (problem, fix) = error.rsplit_once("; ").unwrap_or((&error, "correct it"));
-            findings.add(Error, "bad-setting", &object, problem, fix);
+            findings.add(Error, Check::BadSetting, &object, problem, fix);
         }
         if map(&service["spec"]["selector"]).is_empty() {
             findings.add(
                 Error,
-                "bad-setting",
+                Check::BadSetting,
                 &object,
                 "It has no selector, and so no pods to hold",
                 "label a Service that has one",

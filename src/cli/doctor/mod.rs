@@ -3,6 +3,7 @@
 //! `survey` reads the cluster once. The checks are pure functions of what it found.
 
 mod callers;
+mod check;
 mod flagger;
 mod install;
 mod network_policy;
@@ -18,6 +19,7 @@ use anyhow::ensure;
 use serde::Serialize;
 use serde_json::json;
 
+pub(super) use self::check::Check;
 use self::survey::Survey;
 use super::{Format, View, say};
 use crate::drain::state::plural;
@@ -40,7 +42,7 @@ enum Severity {
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 struct Finding {
     severity: Severity,
-    check: &'static str,
+    check: Check,
     object: String,
     problem: String,
     fix: String,
@@ -50,7 +52,7 @@ struct Finding {
 struct Findings(Vec<Finding>);
 
 impl Findings {
-    fn add(&mut self, severity: Severity, check: &'static str, object: &str, problem: &str, fix: &str) {
+    fn add(&mut self, severity: Severity, check: Check, object: &str, problem: &str, fix: &str) {
         let [object, problem, fix] = [object, problem, fix].map(|text| printable(text, MAX_TEXT_BYTES));
         self.0.push(Finding { severity, check, object, problem, fix });
     }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::Severity::Error;
 use super::survey::{Survey, has_proxy, items, map, name_of, text};
-use super::{Findings, some_of};
+use super::{Check, Findings, some_of};
 use crate::cluster::inject::HOOK_ANNOTATION;
 use crate::drain::model::Name;
 
@@ -57,7 +57,7 @@ pub fn check(survey: &Survey, findings: &mut Findings) {
             ),
             Direction::Ingress => "set the chart's networkPolicy.enabled=true, which opens those ports".into(),
         };
-        findings.add(Error, "never-asks", &format!("NetworkPolicy {policy}"), &problem, &fix);
+        findings.add(Error, Check::NeverAsks, &format!("NetworkPolicy {policy}"), &problem, &fix);
     }
 }
 

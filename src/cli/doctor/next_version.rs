@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use super::Findings;
 use super::Severity::{Note, Warning};
 use super::survey::{Survey, map};
+use super::{Check, Findings};
 use crate::cluster::index::versions::is_version_hash;
 use crate::cluster::service::is_labelled;
 use crate::cluster::{LABEL, Labels, PREFIX};
@@ -37,5 +37,5 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
         "in each version's workload, add {LABEL}: \"true\" to spec.template.metadata.labels{}",
         max_drain.map(|limit| format!(", and {PREFIX}max-drain: \"{limit}\" to its annotations")).unwrap_or_default()
     );
-    findings.add(severity, "next-version-no-hook", &format!("Service {name}"), &problem, &fix);
+    findings.add(severity, Check::NextVersionNoHook, &format!("Service {name}"), &problem, &fix);
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::Findings;
 use super::Severity::{Note, Warning};
 use super::survey::{Survey, text};
+use super::{Check, Findings};
 use crate::cluster::PREFIX;
 use crate::cluster::inject::HOOK_ANNOTATION;
 use crate::drain::model::{Hook, Name};
@@ -104,7 +104,7 @@ impl HeldPod<'_> {
         );
         // Whoever has chosen a longer limit has probably raised the timeout to match.
         let severity = if limit.is_some() && upgrade.raise.is_some() { Note } else { Warning };
-        findings.add(severity, "node-upgrade-fails", &format!("Service {}", self.service), &problem, &fix);
+        findings.add(severity, Check::NodeUpgradeFails, &format!("Service {}", self.service), &problem, &fix);
     }
 
     /// Karpenter deletes each pod one grace period before its node's deadline, past any disruption budget.
@@ -127,7 +127,7 @@ impl HeldPod<'_> {
                  Service's max-drain and restart its pods",
                 show_duration(self.whole_grace * 2)
             );
-            findings.add(Warning, "deleted-at-once", &format!("NodePool {name}"), &problem, &fix);
+            findings.add(Warning, Check::DeletedAtOnce, &format!("NodePool {name}"), &problem, &fix);
         }
     }
 }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::Findings;
 use super::Severity::Warning;
 use super::survey::{Survey, items, name_of, text};
+use super::{Check, Findings};
 use crate::drain::state::plural;
 use crate::server::proto::Service;
 
@@ -39,7 +39,13 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
                     plural(pods.len() as u64, "pod")
                 );
                 let fix: String = format!("in spec.hard, raise {}", short.join(", "));
-                findings.add(Warning, "quota-exhausted", &format!("ResourceQuota {}", name_of(quota)), &problem, &fix);
+                findings.add(
+                    Warning,
+                    Check::QuotaExhausted,
+                    &format!("ResourceQuota {}", name_of(quota)),
+                    &problem,
+                    &fix,
+                );
             }
         }
     }

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Severity::{Error, Warning};
 use super::survey::{Survey, flag, items, map, name_of, text};
-use super::{Findings, some_of};
+use super::{Check, Findings, some_of};
 use crate::cluster::istio::Host;
 use crate::cluster::selects;
 use crate::drain::model::Name;
@@ -89,7 +89,7 @@ impl Patient<'_> {
             };
             findings.add(
                 Error,
-                "no-hook",
+                Check::NoHook,
                 &self.object,
                 &format!("Made without the hook, so a delete breaks their sessions: {}", some_of(bare)),
                 &fix,
@@ -104,14 +104,14 @@ impl Patient<'_> {
         match self.service.settings.get("session") {
             None if self.hashes_on_source_ip() => findings.add(
                 Warning,
-                "session-key",
+                Check::SessionKey,
                 &self.object,
                 "Its DestinationRule hashes on the caller's address, which is no session key unless you ask for that",
                 &self.annotate("session=source-ip"),
             ),
             None => findings.add(
                 Warning,
-                "session-key",
+                Check::SessionKey,
                 &self.object,
                 "It has no session key, so only what is in flight holds its pods. Write session=none if that is meant",
                 &fix,
@@ -124,7 +124,7 @@ impl Patient<'_> {
             {
                 findings.add(
                     Error,
-                    "session-key",
+                    Check::SessionKey,
                     &self.object,
                     &format!("None of its {requests} requests had an id in {key}"),
                     &fix,
@@ -150,7 +150,13 @@ impl Patient<'_> {
             );
             let key = self.service.settings.get("session").map_or("", String::as_str).split_whitespace();
             let value = ["sticky-cookie,"].into_iter().chain(key).collect::<Vec<_>>().join(" ").replace('\'', r"'\''");
-            findings.add(Error, "id-collision", &self.object, &problem, &self.annotate(&format!("session='{value}'")));
+            findings.add(
+                Error,
+                Check::IdCollision,
+                &self.object,
+                &problem,
+                &self.annotate(&format!("session='{value}'")),
+            );
         }
     }
 
@@ -172,7 +178,13 @@ impl Patient<'_> {
                             "It splits requests over subsets of {} by weight, which moves sessions between them",
                             self.name
                         );
-                        findings.add(Error, "weighted-route", &object, &problem, &self.annotate("across-subsets=true"));
+                        findings.add(
+                            Error,
+                            Check::WeightedRoute,
+                            &object,
+                            &problem,
+                            &self.annotate("across-subsets=true"),
+                        );
                     }
                     if to_us > 0 && to_us < targets.len() {
                         let problem = format!(
@@ -181,7 +193,7 @@ impl Patient<'_> {
                         );
                         findings.add(
                             Warning,
-                            "weighted-route",
+                            Check::WeightedRoute,
                             &object,
                             &problem,
                             "split over subsets of one Service instead, with across-subsets",
@@ -217,7 +229,7 @@ impl Patient<'_> {
                 "use a Deployment, or updateStrategy OnDelete, or wait less: {}",
                 self.annotate("max-drain=5m")
             );
-            findings.add(Warning, "rollout-stalls", &format!("StatefulSet {}", name_of(set)), &problem, &fix);
+            findings.add(Warning, Check::RolloutStalls, &format!("StatefulSet {}", name_of(set)), &problem, &fix);
         }
         for deployment in self.workloads("deployments").filter(|it| it["spec"]["strategy"]["type"] == "Recreate") {
             let problem = format!(
@@ -225,7 +237,7 @@ impl Patient<'_> {
             );
             findings.add(
                 Warning,
-                "rollout-stalls",
+                Check::RolloutStalls,
                 &format!("Deployment {}", name_of(deployment)),
                 &problem,
                 "set spec.strategy.type to RollingUpdate",
@@ -242,7 +254,7 @@ impl Patient<'_> {
                 let fix = format!("{fix}, or accept that: {}", self.annotate(&format!("max-drain={allowed}")));
                 findings.add(
                     Warning,
-                    "grace-cut-short",
+                    Check::GraceCutShort,
                     &self.object,
                     &format!("Its drains may take {longest}, but {by} allows {allowed}"),
                     &fix,

@@ -15,6 +15,7 @@ use crate::cluster::admission::allow;
 use crate::cluster::events::Events;
 use crate::cluster::index::SharedIndex;
 use crate::cluster::pod::PodInfo;
+use crate::cluster::reasons;
 use crate::drain::fleet::Fleet;
 use crate::drain::model::Name;
 use crate::session::settings::excerpt;
@@ -64,9 +65,9 @@ impl Webhook {
         let Some((pod, verdict)) = self.judge(request, is_listed) else { return allow(request, None, Vec::new()) };
         let (kind, reason, note, changed) = match verdict {
             Verdict::Lengthen(note) => {
-                (EventType::Normal, "EvictionLengthened", note, Some(without_grace(&request["object"])))
+                (EventType::Normal, reasons::EVICTION_LENGTHENED, note, Some(without_grace(&request["object"])))
             }
-            Verdict::Warn(note) => (EventType::Warning, "EvictionCutsDrain", note, None),
+            Verdict::Warn(note) => (EventType::Warning, reasons::EVICTION_CUTS_DRAIN, note, None),
         };
         if request["dryRun"] != true && request["object"]["deleteOptions"]["dryRun"][0].is_null() {
             self.events.publish(pod, kind, "Evict", reason, &note);

@@ -9,6 +9,7 @@ use crate::cluster::events::PendingEvent;
 use crate::cluster::istio::DRAINING_LABEL;
 use crate::cluster::objects::{Kind, MADE_BY_LABEL};
 use crate::cluster::pod::PodInfo;
+use crate::cluster::reasons;
 use crate::cluster::service::{ServiceInfo, is_labelled, read_settings};
 use crate::cluster::{PREFIX, US, eviction, mirror, selects};
 use crate::drain::fleet::Fleet;
@@ -83,7 +84,7 @@ impl Index {
                 spec.settings
                     .set("session", &keys.join(", "))
                     .err()
-                    .map(|error| ("BadSetting", format!("its DestinationRule: {error}"))),
+                    .map(|error| (reasons::BAD_SETTING, format!("its DestinationRule: {error}"))),
             );
         }
         complaints.extend(self.caveats(&info, &spec, fleet));
@@ -153,7 +154,7 @@ impl Index {
                 name,
                 uid,
                 warning: true,
-                reason: "Unprotected",
+                reason: reasons::UNPROTECTED,
                 note,
             });
         }
@@ -187,7 +188,7 @@ impl Index {
             fleet.service(&info.name).filter(|service| service.retired.is_none()).map(|service| &service.spec.settings);
         let last_good = self.managed.get(&info.name).map(|managed| &managed.settings).or(stored);
         let labelled = is_labelled(&info.labels).unwrap_or_else(|problem| {
-            complaints.push(("BadSetting", problem));
+            complaints.push((reasons::BAD_SETTING, problem));
             last_good.is_some()
         });
         if !labelled {
@@ -195,14 +196,16 @@ impl Index {
         }
         if info.selector.is_empty() {
             complaints.push((
-                "NoSelector",
+                reasons::NO_SELECTOR,
                 "spec.selector: is empty, so it has no pods to hold; label a Service that has one".into(),
             ));
             return None;
         }
         let (settings, errors) = read_settings(&info.annotations);
         let outcome = if last_good.is_some() { "The last good settings stay in force" } else { "It is ignored" };
-        complaints.extend(errors.iter().map(|error| ("BadSetting", format!("annotation {PREFIX}{error}. {outcome}"))));
+        complaints.extend(
+            errors.iter().map(|error| (reasons::BAD_SETTING, format!("annotation {PREFIX}{error}. {outcome}"))),
+        );
         Some(last_good.filter(|_| !errors.is_empty()).cloned().unwrap_or(settings))
     }
 
@@ -213,7 +216,7 @@ impl Index {
         if spec.settings.max_drain.is_some_and(|wanted| wanted > ceiling) {
             let ceiling = show_duration(ceiling);
             caveats.push((
-                "MaxDrainCapped",
+                reasons::MAX_DRAIN_CAPPED,
                 format!(
                     "annotation {PREFIX}max-drain: is cut to {ceiling}; lower it, or raise the chart's maxDrainCeiling"
                 ),
@@ -221,7 +224,7 @@ impl Index {
         }
         if spec.settings.mirror && !self.can_mirror(&info.name) {
             let mirror = mirror::name_for(&info.name).name;
-            caveats.push(("NoMirror", format!("annotation {PREFIX}mirror: the name {mirror} is taken or longer than 63 characters; rename a Service")));
+            caveats.push((reasons::NO_MIRROR, format!("annotation {PREFIX}mirror: the name {mirror} is taken or longer than 63 characters; rename a Service")));
         }
         caveats.extend(self.proxyless_risk(info).map(|risk| (risk.reason(), risk.explain(info, &self.proxyless_pods))));
         caveats

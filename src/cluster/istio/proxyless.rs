@@ -11,6 +11,7 @@ use kube::ResourceExt;
 
 use super::PERSISTENT_SESSION_LABEL;
 use crate::cluster::inject::PROXY;
+use crate::cluster::reasons;
 use crate::cluster::service::{ServiceInfo, protocol};
 use crate::cluster::{PREFIX, US};
 use crate::drain::model::{Name, Protocol};
@@ -70,7 +71,7 @@ impl Risk {
 
     /// The Event's reason.
     pub fn reason(self) -> &'static str {
-        if self.withholds_label() { "ProxylessGrpc" } else { "ProxylessGrpcElsewhere" }
+        if self.withholds_label() { reasons::PROXYLESS_GRPC } else { reasons::PROXYLESS_GRPC_ELSEWHERE }
     }
 
     /// `PROBLEM; FIX`.

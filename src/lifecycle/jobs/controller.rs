@@ -19,6 +19,7 @@ use super::attempts::{Attempts, Outcome, Report};
 use super::sidecars::{self, Sidecar};
 use super::{Choice, LABEL, quit, work};
 use crate::cluster::events::Events;
+use crate::cluster::reasons;
 use crate::cluster::{name_of, plain};
 use crate::lifecycle::Context;
 use crate::session::time::Time;
@@ -115,7 +116,7 @@ impl Finisher {
             Choice::On => {}
         }
         if !problems.is_empty() && !self.with_notes(pod, |notes| std::mem::replace(&mut notes.problems_told, true)) {
-            self.say(pod, EventType::Warning, "BadSetting", &problems.join(". "));
+            self.say(pod, EventType::Warning, reasons::BAD_SETTING, &problems.join(". "));
         }
         if idle || choice != Choice::On {
             return Ok(Action::await_change());
@@ -155,7 +156,7 @@ impl Finisher {
                 self.say(
                     pod,
                     EventType::Normal,
-                    "SidecarQuit",
+                    reasons::SIDECAR_QUIT,
                     &format!("The work is done, so {name} was told to quit"),
                 );
             }
@@ -163,7 +164,7 @@ impl Finisher {
                 self.not_stopped.inc();
                 let fix = if on_host { "make it a native sidecar" } else { sidecar.fix };
                 let note = format!("The work is done, but {name} keeps the pod running: {cause}; {fix}");
-                self.say(pod, EventType::Warning, "SidecarNotStopped", &note);
+                self.say(pod, EventType::Warning, reasons::SIDECAR_NOT_STOPPED, &note);
             }
         }
         self.with_notes(pod, |notes| notes.attempts.insert(name.clone(), attempts));

@@ -17,6 +17,7 @@ use super::daemon_set::{Daemon, Required};
 use super::node::Host;
 use super::{Listed, SWITCH, TAINT, taints};
 use crate::cluster::events::Events;
+use crate::cluster::reasons;
 use crate::lifecycle::follow::{Cache, Retries, WhileLeading, next_pass, patiently, together};
 use crate::session::time::{Time, show_duration};
 use crate::store::keeper::now;
@@ -109,10 +110,10 @@ impl Controller {
         if let Ok(Some((before, awaited))) = &written {
             let change = match (before.gated_since(), awaited.is_empty()) {
                 (Some(since), true) => {
-                    Some(("GateOpened", format!("Takes pods, after {}", show_duration(now().since(since)))))
+                    Some((reasons::GATE_OPENED, format!("Takes pods, after {}", show_duration(now().since(since)))))
                 }
                 (None, false) => {
-                    Some(("GateClosed", format!("Takes no new pod until {} is ready", awaited.join(", "))))
+                    Some((reasons::GATE_CLOSED, format!("Takes no new pod until {} is ready", awaited.join(", "))))
                 }
                 _ => None,
             };
@@ -145,17 +146,21 @@ impl Controller {
                 let note = format!(
                     "Gated for {waited}, waiting for {awaited}. The label {SWITCH}=false opens the node regardless"
                 );
-                report(reference(host), "GateOverdue", note);
+                report(reference(host), reasons::GATE_OVERDUE, note);
             }
         }
         for (name, _) in &self.listed.caches {
             let set = view.sets.iter().find(|set| set.name == *name);
             let (reason, problem) = match set {
                 Some(set) if set.passes_gate() => continue,
-                Some(_) => {
-                    ("GateNotTolerated", format!("its pods do not tolerate {TAINT}:NoSchedule; add that toleration"))
-                }
-                None => ("GateDaemonSetMissing", "it does not exist; create it, or correct nodeGate.daemonSets".into()),
+                Some(_) => (
+                    reasons::GATE_NOT_TOLERATED,
+                    format!("its pods do not tolerate {TAINT}:NoSchedule; add that toleration"),
+                ),
+                None => (
+                    reasons::GATE_DAEMON_SET_MISSING,
+                    "it does not exist; create it, or correct nodeGate.daemonSets".into(),
+                ),
             };
             ignored += 1;
             let object = ObjectReference {

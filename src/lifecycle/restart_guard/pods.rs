@@ -15,6 +15,7 @@ use super::failure::{Failing, Failure};
 use super::owner::{Kind, Step, Stop, reference};
 use super::{CAUSE, CONDITION, Guard, HISTORY, workloads};
 use crate::cluster::objects;
+use crate::cluster::reasons;
 use crate::lifecycle::Work;
 use crate::lifecycle::follow::{Cache, Retries, next_pass};
 use crate::lifecycle::text::printable;
@@ -92,7 +93,7 @@ async fn judge(guard: &Guard, pod: &Failing, was_told: bool) -> anyhow::Result<O
     match verdict {
         Err(problem) if !was_told => {
             let note = format!("Restarts as usual, because {CONDITION}: {problem}");
-            guard.tell(vec![pod.reference.clone()], Warning, "BadCondition", &note);
+            guard.tell(vec![pod.reference.clone()], Warning, reasons::BAD_CONDITION, &note);
             Ok(Outcome::BadCondition)
         }
         _ => Ok(if was_told { Outcome::BadCondition } else { Outcome::Restarts }),
@@ -109,7 +110,7 @@ async fn stop(guard: &Guard, pod: &Failing, failure: &Failure) -> anyhow::Result
             guard.tell(
                 objects,
                 Warning,
-                "CannotStop",
+                reasons::CANNOT_STOP,
                 &format!("Left to restart, since its {kind} might replace it without end: {cause}"),
             );
             return Ok(Outcome::Settled);
@@ -122,7 +123,12 @@ async fn stop(guard: &Guard, pod: &Failing, failure: &Failure) -> anyhow::Result
             objects.extend(workloads::lineage(&guard.client, owner).await);
         }
         guard.metrics.would_stop.inc();
-        guard.tell(objects, Normal, "WouldStop", &format!("Dry run: pod {} would be stopped: {cause}", pod.name.name));
+        guard.tell(
+            objects,
+            Normal,
+            reasons::WOULD_STOP,
+            &format!("Dry run: pod {} would be stopped: {cause}", pod.name.name),
+        );
         return Ok(Outcome::Settled);
     }
     // The owner first: it replaces a failed pod within milliseconds.
@@ -143,7 +149,7 @@ async fn stop(guard: &Guard, pod: &Failing, failure: &Failure) -> anyhow::Result
     )
     .await?;
     guard.metrics.stopped.inc();
-    guard.tell(objects, Warning, "RestartsStopped", &cause);
+    guard.tell(objects, Warning, reasons::RESTARTS_STOPPED, &cause);
     Ok(Outcome::Settled)
 }
 

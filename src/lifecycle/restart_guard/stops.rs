@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 
 use super::owner::{Kind, Owner, ROLLOUT};
 use super::{Guard, STOPPED, workloads};
+use crate::cluster::reasons;
 use crate::lifecycle::Work;
 use crate::lifecycle::follow::{Cache, Retries, WhileLeading, next_pass};
 use crate::session::time::Time;
@@ -68,7 +69,7 @@ async fn keep(guard: Arc<Guard>, caches: [Cache<Owner>; 5], changed: Arc<Notify>
             if let Ok(Some(owner)) = workloads::read(&guard.client, &owner.name.namespace, &owner.as_reference()).await
             {
                 let objects = workloads::lineage(&guard.client, &owner).await;
-                guard.tell(objects, Normal, "Resumed", &format!("{} is no longer stopped", owner.workload()));
+                guard.tell(objects, Normal, reasons::RESUMED, &format!("{} is no longer stopped", owner.workload()));
             }
         }
     }
@@ -89,7 +90,12 @@ async fn review(guard: &Guard, owner: &Owner, told: &mut Option<(Time, Time)>) -
         return workloads::patch(&guard.client, owner, &lift).await;
     };
     if !guard.dry_run && told.is_none_or(|(since, at)| since != stop.since || now().since(at) >= REMIND_AFTER) {
-        guard.tell(workloads::lineage(&guard.client, owner).await, Warning, "RestartsStopped", &owner.explain(stop));
+        guard.tell(
+            workloads::lineage(&guard.client, owner).await,
+            Warning,
+            reasons::RESTARTS_STOPPED,
+            &owner.explain(stop),
+        );
         *told = Some((stop.since, now()));
     }
     Ok(())

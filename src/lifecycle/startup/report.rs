@@ -20,9 +20,8 @@ use super::waits::is_wait;
 use crate::cluster::events::Events;
 use crate::cluster::inject::mesh::sidecar_proxy;
 use crate::cluster::inject::raw::all_containers;
+use crate::cluster::reasons;
 use crate::lifecycle::Context;
-
-const MISSED: &str = "StartupNotApplied";
 
 #[derive(Clone)]
 pub struct Reporter {
@@ -64,7 +63,7 @@ impl Reporter {
 
     fn report(&self, pod: &Pod) {
         for (reason, note) in findings(&self.editor, &json!(pod)) {
-            self.missed.inc_by((reason == MISSED).into());
+            self.missed.inc_by((reason == reasons::STARTUP_NOT_APPLIED).into());
             self.events.publish(pod.object_ref(&()), EventType::Warning, "Start", reason, &note);
         }
     }
@@ -82,7 +81,7 @@ pub fn findings(editor: &Editor, pod: &Value) -> Vec<(&'static str, String)> {
     let missed = (changes(pod) != changes(&wanted)).then(|| {
         let note = "The pod starts as it would without wait-for and post-start: drainkeeper's webhook was down when it was \
                     made, or its namespace is in webhook.excludedNamespaces. Make the pod again";
-        (MISSED, note.into())
+        (reasons::STARTUP_NOT_APPLIED, note.into())
     });
-    (!problems.is_empty()).then(|| ("BadSetting", problems.join(". "))).into_iter().chain(missed).collect()
+    (!problems.is_empty()).then(|| (reasons::BAD_SETTING, problems.join(". "))).into_iter().chain(missed).collect()
 }

@@ -1,0 +1,32 @@
+//! The reason of every Event that drainkeeper publishes. A test compares this file with the docs.
+
+pub const BAD_CONDITION: &str = "BadCondition";
+pub const BAD_SETTING: &str = "BadSetting";
+pub const CANNOT_STOP: &str = "CannotStop";
+pub const DRAIN_CANCELLED: &str = "DrainCancelled";
+pub const DRAIN_CUT: &str = "DrainCut";
+pub const DRAIN_HELD: &str = "DrainHeld";
+pub const DRAIN_RELEASED: &str = "DrainReleased";
+pub const DRAIN_STARTED: &str = "DrainStarted";
+pub const EVICTION_CUTS_DRAIN: &str = "EvictionCutsDrain";
+pub const EVICTION_LENGTHENED: &str = "EvictionLengthened";
+pub const GATE_CLOSED: &str = "GateClosed";
+pub const GATE_DAEMON_SET_MISSING: &str = "GateDaemonSetMissing";
+pub const GATE_NOT_TOLERATED: &str = "GateNotTolerated";
+pub const GATE_OPENED: &str = "GateOpened";
+pub const GATE_OVERDUE: &str = "GateOverdue";
+pub const ID_COLLISION: &str = "IdCollision";
+pub const MAX_DRAIN_CAPPED: &str = "MaxDrainCapped";
+pub const NO_MIRROR: &str = "NoMirror";
+pub const NO_SELECTOR: &str = "NoSelector";
+pub const PROXYLESS_GRPC: &str = "ProxylessGrpc";
+pub const PROXYLESS_GRPC_ELSEWHERE: &str = "ProxylessGrpcElsewhere";
+pub const RESTARTS_STOPPED: &str = "RestartsStopped";
+pub const RESUMED: &str = "Resumed";
+pub const SESSIONS_LOST: &str = "SessionsLost";
+pub const SHUTDOWN_OVERDUE: &str = "ShutdownOverdue";
+pub const SIDECAR_NOT_STOPPED: &str = "SidecarNotStopped";
+pub const SIDECAR_QUIT: &str = "SidecarQuit";
+pub const STARTUP_NOT_APPLIED: &str = "StartupNotApplied";
+pub const UNPROTECTED: &str = "Unprotected";
+pub const WOULD_STOP: &str = "WouldStop";
