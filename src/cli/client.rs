@@ -33,10 +33,10 @@ pub type Client = DrainsClient<InterceptedService<Channel, Bearer>>;
 
 #[derive(Args, Clone)]
 pub struct Connection {
-    /// The coordinator [default: the cluster's, through the kubeconfig; with none, 127.0.0.1:7070]
+    /// The coordinator's address [default: found through the kubeconfig, or 127.0.0.1:7070 if there is no kubeconfig]
     #[arg(long, value_name = "ADDR", env = "DRAINKEEPER_SERVER")]
     server: Option<Server>,
-    /// A token for the audience drainkeeper, instead of the kubeconfig's identity
+    /// Authenticate with this token, whose audience must be drainkeeper, instead of as the kubeconfig's user
     #[arg(long, env = "DRAINKEEPER_TOKEN", hide_env_values = true)]
     token: Option<String>,
     #[command(flatten)]
@@ -45,10 +45,10 @@ pub struct Connection {
 
 #[derive(Args, Clone)]
 pub struct Cluster {
-    /// The kubeconfig's context [default: its current one]
+    /// The kubeconfig context to use [default: the current context]
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
-    /// The kubeconfig [default: $KUBECONFIG, or ~/.kube/config]
+    /// The kubeconfig file to use [default: $KUBECONFIG, or ~/.kube/config]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
 }

@@ -37,16 +37,16 @@ struct Cli {
 enum Command {
     /// Run the coordinator
     Serve(Box<serve::Options>),
-    /// Print a complete bootstrap for a plain Envoy
+    /// Print a complete bootstrap configuration for a plain Envoy (one outside Istio)
     EnvoyBootstrap {
-        /// The coordinator, as Envoy reaches it; repeat it for several
+        /// The address at which Envoy reaches the coordinator; repeat the flag for each replica
         #[arg(long, value_name = "ADDR", default_value = client::LOCAL)]
         server: Vec<Server>,
-        /// Also open Envoy's admin interface here
+        /// Also serve Envoy's admin interface on this address
         #[arg(long, value_name = "ADDR")]
         admin: Option<SocketAddr>,
     },
-    /// Show why each terminating pod is still there and until when, and gated nodes and stopped workloads
+    /// Show what holds each draining pod and until when, and list faults, gated nodes and stopped workloads
     Status {
         /// Keep showing the drains as they change
         #[arg(short, long)]
@@ -54,43 +54,44 @@ enum Command {
         #[command(flatten)]
         view: View,
     },
-    /// List the services that drainkeeper looks after, and their pods
+    /// List the services that drainkeeper protects, and their pods
     Services(View),
     /// Start a drain without deleting the pod
     Drain {
-        /// Return only when the pod is released
+        /// Wait until the pod is released
         #[arg(long)]
         wait: bool,
         #[command(flatten)]
         pod: PodArgs,
     },
-    /// Return a drained pod to service
+    /// Cancel a drain that `drainkeeper drain` started, so that the pod gets new sessions again
     Undrain(PodArgs),
-    /// Release a draining pod now, or all that a selector matches, losing their sessions
+    /// End the drain of one pod, or of all pods that match a selector, now; their sessions are lost
     Release(release::Options),
-    /// Replace a Deployment's pods that have no hook, and break no session; run it again to resume
+    /// Replace a Deployment's pods that lack the hook, without breaking sessions; if interrupted, run it again
     Restart(restart::Options),
-    /// List a pod's sessions, by keyed hash
+    /// List a pod's sessions by key (the keyed hash of a session's id)
     Sessions {
-        /// End the session with this key instead
+        /// End the session with this key, instead of listing sessions
         #[arg(long, value_name = "KEY")]
         end: Option<String>,
+        /// The output format
         #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
         output: Format,
         #[command(flatten)]
         pod: PodArgs,
     },
-    /// Find what would silently leave sessions unprotected, and say how to fix it; fails if there is any
+    /// Find problems that silently leave sessions unprotected, and suggest fixes; fails on any error or warning
     Doctor(View),
-    /// Let a workload that the restart guard has stopped make pods again
+    /// Let a workload create pods again after the restart guard has stopped it
     Resume(resume::Options),
-    /// Drain a backend behind real Envoy, first with ring hash alone and then with drainkeeper
+    /// Drain a local backend behind a real Envoy twice: with ring hash alone, and then with drainkeeper
     Demo {
-        /// Only print the path of the Envoy that it would run, installing it if need be
+        /// Only print the path of the demo's Envoy, after installing it if it is missing
         #[arg(long)]
         print_envoy: bool,
     },
-    /// Print the completions for a shell
+    /// Print a shell's completion script
     Completions {
         #[arg(ignore_case = true)]
         shell: clap_complete::Shell,
@@ -98,7 +99,7 @@ enum Command {
     /// Remove what the coordinator added to the cluster; `helm uninstall` runs this
     #[command(hide = true)]
     Uninstall {
-        /// Only what these parts added
+        /// Remove only what these parts of drainkeeper added
         #[arg(long, value_enum, value_delimiter = ',', ignore_case = true, default_values_t = Part::value_variants().to_vec())]
         only: Vec<Part>,
         #[command(flatten)]
@@ -115,12 +116,13 @@ enum Part {
 
 #[derive(Args)]
 struct View {
-    /// Only this namespace
+    /// Show only this namespace
     #[arg(short, long)]
     namespace: Option<String>,
-    /// Every namespace that you may see, which is the default
+    /// Show every namespace that you have access to (the default)
     #[arg(short = 'A', long)]
     all_namespaces: bool,
+    /// The output format
     #[arg(short, long, value_enum, default_value_t, ignore_case = true)]
     output: Format,
     #[command(flatten)]
@@ -136,12 +138,12 @@ impl View {
 
 #[derive(Args)]
 struct PodArgs {
-    /// NAME or NAMESPACE/NAME
+    /// The pod, as NAME or NAMESPACE/NAME
     pod: String,
-    /// The pod's namespace, if two have a pod of this name
+    /// The pod's namespace; needed only if several namespaces have a pod of this name
     #[arg(short, long)]
     namespace: Option<String>,
-    /// The pod's service, if two have a pod of this name
+    /// The pod's service; needed only if several services have a pod of this name
     #[arg(long)]
     service: Option<String>,
     #[command(flatten)]

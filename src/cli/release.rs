@@ -17,19 +17,19 @@ use crate::store::keeper::now;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// NAME or NAMESPACE/NAME
+    /// The pod, as NAME or NAMESPACE/NAME
     #[arg(required_unless_present = "selector")]
     pod: Option<String>,
-    /// Every draining pod with these labels instead, such as version=v2
+    /// Release every draining pod that matches this label selector, such as version=v2
     #[arg(short = 'l', long, conflicts_with = "pod")]
     selector: Option<String>,
-    /// The pod's namespace, if two have a pod of this name or with these labels
+    /// The pod's namespace; needed only if the name or the selector matches pods in several namespaces
     #[arg(short, long)]
     namespace: Option<String>,
-    /// With --selector, in every namespace that has such a pod
+    /// With --selector, release the matching pods of every namespace
     #[arg(short = 'A', long, conflicts_with_all = ["pod", "namespace"])]
     all_namespaces: bool,
-    /// The pod's service, if two have a pod of this name or with these labels
+    /// Consider only the pods of this service
     #[arg(long)]
     service: Option<String>,
     #[command(flatten)]

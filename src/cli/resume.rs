@@ -6,7 +6,7 @@ use crate::lifecycle::restart_guard;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// KIND/NAME, KIND NAME or NAME, such as deployment/chat
+    /// The workload, as KIND/NAME, KIND NAME or NAME, such as deployment/chat
     #[arg(value_name = "WORKLOAD", required = true, num_args = 1..=2)]
     workload: Vec<String>,
     /// The workload's namespace [default: the kubeconfig's]

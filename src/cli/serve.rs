@@ -16,35 +16,36 @@ use crate::store::valkey::Address;
 
 #[derive(Args)]
 pub struct Options {
-    /// Take services from this file, which is watched, instead of from Kubernetes
+    /// Read the services from this file instead of from Kubernetes, and reload it when it changes
     #[arg(long, value_name = "F")]
     file: Option<PathBuf>,
-    /// Where the API is served; with --file, Envoy and Prometheus use it too
+    /// The address of the API; with --file, Envoy and Prometheus connect to it too
     #[arg(long, value_name = "ADDR", default_value = super::client::LOCAL, value_parser = listen_address)]
     listen: SocketAddr,
-    /// Keep sessions and drains here, so that they survive a restart
+    /// Keep sessions and drains in this directory, so that they survive a restart
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
-    /// Share sessions and drains with other replicas through this Valkey, instead: redis://HOST:PORT,
-    /// redis+sentinel://HOST:PORT,…/PRIMARY or redis+cluster://HOST:PORT,…, with rediss for TLS
+    /// Share sessions and drains with other replicas through this Valkey, instead of using --state-dir. Write
+    /// redis://HOST:PORT, redis+sentinel://HOST:PORT,…/PRIMARY or redis+cluster://HOST:PORT,…, with rediss for TLS
     #[arg(long, value_name = "URL", env = "DRAINKEEPER_STORE", hide_env_values = true)]
     store: Option<String>,
-    /// Let --listen be an address that other hosts can reach, although it serves in plain text
+    /// Allow a --listen address that other hosts can reach, although its traffic is not encrypted
     #[arg(long)]
     insecure_plaintext: bool,
     /// How long a routing change may take to reach every proxy [default: 1s with --file, else 2s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     settle: Option<Duration>,
-    /// No drain lasts longer, whatever its max-drain says
+    /// The longest that any drain may last, even if a service's max-drain is longer
     #[arg(long, value_name = "DURATION", default_value = "30d", value_parser = parse_duration)]
     max_drain_ceiling: Duration,
-    /// Past this many sessions in one service, new ones are served unpinned
+    /// The most sessions of one service; beyond that, new sessions replace dormant or unreturned ones, or are served
+    /// unpinned
     #[arg(long, value_name = "N", default_value_t = Policy::default().max_sessions)]
     max_sessions: usize,
-    /// Past this many open requests to one service, new ones are routed but not followed
+    /// The most open requests that this replica follows for one service; further requests are routed but not followed
     #[arg(long, value_name = "N", default_value_t = Policy::default().max_streams)]
     max_streams: usize,
-    /// Have proxies ask about every request, and remember no owner
+    /// Turn off the proxies' cache of session owners, so that they ask the coordinator about every request
     #[arg(long)]
     no_cache: bool,
     #[command(flatten, next_help_heading = "In Kubernetes (the chart sets these)")]
@@ -53,22 +54,25 @@ pub struct Options {
 
 #[derive(Args)]
 struct ClusterOptions {
-    /// The store is the chart's own Valkey, whose password the coordinator makes
+    /// Treat --store as the chart's own Valkey, and generate its password
     #[arg(long)]
     bundled_store: bool,
     /// The image that pods copy the hook from
     #[arg(long, value_name = "IMAGE", default_value = "drainkeeper:dev")]
     hook_image: String,
+    /// The pull policy of --hook-image
     #[arg(long, value_name = "POLICY", default_value = "IfNotPresent")]
     hook_pull_policy: String,
+    /// The cluster's DNS domain
     #[arg(long, value_name = "DOMAIN", default_value = "cluster.local")]
     cluster_domain: String,
-    /// Neither read nor write Istio's objects
+    /// Do not read or write Istio's objects
     #[arg(long)]
     no_istio: bool,
+    /// Istio's root namespace, whose configuration applies to the whole mesh
     #[arg(long, value_name = "NAMESPACE", default_value = "istio-system")]
     istio_root_namespace: String,
-    /// Change only the proxies in these namespaces
+    /// Configure only the Istio proxies in these namespaces [default: all namespaces]
     #[arg(long, value_name = "NAMESPACE", value_delimiter = ',')]
     istio_namespaces: Vec<String>,
     /// Serve xDS and ext_proc to plain Envoys on port 7071, in plain text and to any caller

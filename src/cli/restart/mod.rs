@@ -45,13 +45,14 @@ const MAX_NOTE_BYTES: usize = 2000;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// deployment/NAME, deployment NAME or NAME
+    /// The Deployment, as deployment/NAME, deployment NAME or NAME
     #[arg(value_name = "WORKLOAD", required = true, num_args = 1..=2)]
     workload: Vec<String>,
     /// The Deployment's namespace [default: the kubeconfig's]
     #[arg(short, long)]
     namespace: Option<String>,
-    /// Do not first wait for idle-timeout to pass since the Service was labelled; sessions unused since then may break
+    /// Start without waiting until one idle-timeout after the Service was labelled; sessions that have been idle since
+    /// the labelling may break
     #[arg(long)]
     now: bool,
     #[command(flatten)]

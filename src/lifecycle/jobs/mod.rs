@@ -32,7 +32,7 @@ pub struct Options {
     /// End the sidecars of pods labelled drainkeeper.io/finish-sidecars when their work has ended
     #[arg(long)]
     jobs: bool,
-    /// Whether --jobs makes them native sidecars: auto (from Kubernetes 1.33), true or false
+    /// Whether --jobs turns sidecars into native sidecars: auto (from Kubernetes 1.33), true or false
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     jobs_native_sidecars: Support,
 }

@@ -38,13 +38,13 @@ const SWITCH: &str = "drainkeeper.io/node-gate";
 #[derive(Clone, clap::Args)]
 #[group(skip)]
 pub struct Options {
-    /// Keep pods off a node until some DaemonSets are ready on it
+    /// Keep new pods off a node until the DaemonSets of --node-gate-daemon-set are ready on it
     #[arg(long)]
     node_gate: bool,
-    /// One of those DaemonSets
+    /// A DaemonSet that the node gate waits for; repeat the flag for several
     #[arg(long, value_name = "NAMESPACE/NAME", value_delimiter = ',', value_parser = daemon_set_name)]
     node_gate_daemon_set: Vec<Name>,
-    /// A node that is gated for longer raises an Event and a metric
+    /// Report a node in an Event and a metric once it has been gated for this long
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
     node_gate_warn_after: Duration,
 }

@@ -41,16 +41,16 @@ const STOPPED: &str = "drainkeeper.io/stopped";
 #[derive(Clone, clap::Args)]
 #[group(skip)]
 pub struct Options {
-    /// Stop pods whose drainkeeper.io/restart-unless holds
+    /// Stop restarting a pod when the condition in its annotation drainkeeper.io/restart-unless is true
     #[arg(long)]
     restart_guard: bool,
-    /// Only say what would be stopped
+    /// Have the restart guard stop nothing, and only report in Events what it would stop
     #[arg(long, value_name = "BOOL", default_value = "false", action = clap::ArgAction::Set, value_parser = parse_bool)]
     restart_guard_dry_run: bool,
-    /// A condition that the annotation can name
+    /// Define a named condition for use in drainkeeper.io/restart-unless
     #[arg(long, value_name = "NAME=CEL")]
     restart_guard_condition: Vec<String>,
-    /// More text that marks a create or start error as a security-denial
+    /// An extra phrase that makes a container's create or start error match the condition security-denial
     #[arg(long, value_name = "TEXT")]
     restart_guard_denial_phrase: Vec<String>,
 }

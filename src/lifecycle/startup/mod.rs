@@ -27,7 +27,7 @@ pub struct Options {
     /// Act on the annotations drainkeeper.io/wait-for and drainkeeper.io/post-start
     #[arg(long)]
     startup: bool,
-    /// Whether --startup may make a classic proxy native: auto (from Kubernetes 1.33), true or false
+    /// Whether --startup may turn a mesh proxy into a native sidecar: auto (from Kubernetes 1.33), true or false
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     startup_native_sidecars: Support,
 }
