@@ -6,11 +6,12 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# No drain lasts longer, whatever a Service's max-drain says.
+# The longest that any drain may last, even if a Service's max-drain is longer.
 maxDrainCeiling: 24h
-# How long a routing change may take to reach the last proxy. No pod is released sooner.
+# How long a routing change may take to reach every proxy. A draining pod is held for at least this long.
 settle: 2s
-# The most sessions of one Service. Past that, new sessions replace dormant or unreturned ones, or are served unpinned.
+# The most sessions of one Service. Beyond that, a new session replaces one that its pod may have lost (dormant) or whose
+# id no client has sent back (unreturned). If there is none, it is served unpinned: the balancer picks its pod.
 maxSessions: 1000000
 # The most open requests that one replica follows for one Service. Past that, it still routes established sessions, but
 # serves new sessions unpinned.
@@ -19,7 +20,7 @@ clusterDomain: cluster.local
 logLevel: info
 
 cache:
-  # Proxies remember each session's owner for 5 s, and for longer while no coordinator answers.
+  # When true, proxies remember which pod has each session for 5 s, and for longer while no coordinator answers.
   enabled: true
 
 ha:
@@ -28,11 +29,12 @@ ha:
   replicas: 2
 
 valkey:
-  # The URL of your own Valkey, or Redis 6.2 or later; docs/store.md has the forms. When empty, the chart runs a Valkey.
+  # The URL of your own Valkey, or Redis 6.2 or later; docs/store.md lists the URL formats. When empty, the chart
+  # runs its own Valkey.
   url: ""
   # The name of a Secret with the key `password`, and `sentinel-password` if the Sentinels ask for one.
   passwordSecret: ""
-  # The name of a Secret with the key `ca.crt`. A rediss:// URL needs it, since the image has no roots of its own.
+  # The name of a Secret with the key `ca.crt`. A rediss:// URL needs it, since the image has no root certificates.
   caSecret: ""
   # The image of the chart's own Valkey. The cluster must be able to pull it, or no replica becomes ready.
   image:
@@ -50,7 +52,7 @@ api:
 
 networkPolicy:
   enabled: true
-  # The NetworkPolicy peers that may read the metrics. When empty, any may.
+  # The NetworkPolicy peers that may read the metrics. When empty, every peer may.
   metricsFrom: []
   # The NetworkPolicy peers that may connect as plain Envoys.
   plainEnvoyFrom:
@@ -58,11 +60,11 @@ networkPolicy:
       podSelector: { matchLabels: { drainkeeper.io/proxy: "true" } }
 
 istio:
-  # When true, drainkeeper uses Istio if and when it finds one.
+  # When true, drainkeeper configures Istio's proxies if the cluster has Istio, even if Istio is installed later.
   enabled: true
   rootNamespace: istio-system
-  # The namespaces whose sidecars and gateways keep sessions on their pods. When empty, the whole mesh does.
-  # Adding or removing one cuts the long streams of its proxies, once.
+  # The namespaces whose sidecars and gateways keep sessions on their pods. When empty, all namespaces do.
+  # Adding or removing a namespace cuts the long-lived streams through its proxies, once.
   namespaces: []
 
 plainEnvoy:
@@ -73,12 +75,12 @@ plainEnvoy:
 webhook:
   # Pods in these namespaces never get the hook.
   excludedNamespaces: [kube-system]
-  # drainkeeper.io/outlast-evictions lengthens the evictions of these users, and of any whose name ends in
-  # cluster-autoscaler. For example: system:serviceaccount:kube-system:descheduler.
+  # The setting drainkeeper.io/outlast-evictions applies to evictions that these users request, and to those of any user
+  # whose name ends in cluster-autoscaler. For example: system:serviceaccount:kube-system:descheduler.
   outlastEvictionsBy: []
 
-# A volume claim for the chart's Valkey, or for the one replica. It keeps the sessions when all of drainkeeper's pods are
-# replaced at once.
+# A volume claim for the chart's Valkey, or for the single replica when ha.enabled is false. With it, sessions survive
+# even if all of drainkeeper's pods are replaced at once.
 persistence:
   enabled: false
   size: 1Gi
@@ -106,26 +108,27 @@ podAnnotations: {}
 jobs:
   # Ends a pod's sidecars when its work has ended, in pods and namespaces labelled drainkeeper.io/finish-sidecars.
   enabled: false
-  # Whether sidecars are made native: true, false, or auto for Kubernetes 1.33 and later.
+  # Whether sidecars are turned into native sidecars: true, false, or auto for Kubernetes 1.33 and later.
   nativeSidecars: auto
 startup:
   # Turns on the annotations drainkeeper.io/wait-for and drainkeeper.io/post-start.
   enabled: false
-  # Whether a classic proxy may be made native: true, false, or auto for Kubernetes 1.33 and later.
+  # Whether a mesh proxy that is a regular container may be turned into a native sidecar: true, false, or auto for
+  # Kubernetes 1.33 and later.
   nativeSidecars: auto
 nodeGate:
-  # A node takes pods only while these DaemonSets, each NAMESPACE/NAME, are ready on it.
+  # When true, a node takes new pods only while the DaemonSets below, each written NAMESPACE/NAME, are ready on it.
   enabled: false
   daemonSets: [istio-system/istio-cni-node]
-  # A node that is gated for longer raises an Event and a metric.
+  # A node is reported in an Event and a metric once it has been gated for this long.
   warnAfter: 5m
 restartGuard:
   # Turns on the annotation drainkeeper.io/restart-unless.
   enabled: false
   # When true, the guard stops nothing, and only says in Events what it would stop.
   dryRun: false
-  # CEL conditions that the annotation can name. One called security-denial replaces the built-in one.
+  # Named CEL conditions for use in the annotation. A condition named security-denial replaces the built-in one.
   conditions: {}
   #   oom-loop: failures.filter(f, f.reason == 'OOMKilled' && f.age < duration('10m')).size() >= 3
-  # More text that marks a create or start error as a security-denial, in any letter case.
+  # Extra phrases that make a container's create or start error match the condition security-denial. Case is ignored.
   denialPhrases: []

@@ -16,7 +16,7 @@ groups:
         annotations:
           summary: A drainkeeper replica cannot write to its store.
           description: The store is away or full, so new sessions are kept only in memory. The replica's log has the cause.
-      # A brief fault is shown for one minute, so only one that lasts or recurs fires this.
+      # A brief fault is shown for one minute, so this alert fires only for a fault that lasts or recurs.
       - alert: DrainkeeperFault
         expr: max by (kind) (drainkeeper_fault) == 1
         for: 2m

@@ -37,7 +37,8 @@ priorityClassName: {{ quote . }}
 {{- with .Values.nodeSelector }}
 nodeSelector: {{ toJson . }}
 {{- end }}
-{{- /* Pods tolerate the taint even with the node gate off, since those that remove it must start when every node has it. */}}
+{{- /* drainkeeper's pods tolerate the node gate's taint even when the gate is off, because the pods that remove the
+taint must be able to start when every node has it. */}}
 {{- $gate := dict "key" (include "drainkeeper.nodeGate.taint" .) "operator" "Exists" "effect" "NoSchedule" }}
 tolerations: {{ append (.Values.tolerations | default list) $gate | toJson }}
 {{- end }}

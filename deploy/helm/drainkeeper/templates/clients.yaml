@@ -11,7 +11,8 @@ rules:
     resources: [mutatingwebhookconfigurations]
     resourceNames: [drainkeeper]
     verbs: [get]
-  # The command makes a request so that the API server vouches for the user. It may not approve or sign one.
+  # The command proves who the user is by creating a signing request, in which the API server records its author.
+  # This rule does not allow approving or signing one.
   - { apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create] }
 ---
 apiVersion: rbac.authorization.k8s.io/v1

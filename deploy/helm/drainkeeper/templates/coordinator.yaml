@@ -37,7 +37,7 @@ spec:
           labelSelector:
             matchLabels: {{- include "drainkeeper.coordinator" $ | nindent 14 }}
         {{- end }}
-      # A node without a zone takes no part in the spread above.
+      # The zone spread above ignores nodes that have no zone, so this rule keeps the replicas apart on those.
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
@@ -204,9 +204,10 @@ spec:
   {{- end }}
 {{- end }}
 {{- /*
-The user's resources, with a memory limit unless they have one. It is 1 GiB for the watches and the connections, and
-2 KiB for each of maxSessions. A namespace may hold four times as many, and the tables count as full at 85% of the limit,
-which leaves 435 bytes a session. It is at least twice the request, which a user may have raised instead.
+The user's resources, with a memory limit added if the user set none. The limit is 1 GiB for the watches and the
+connections, plus 2 KiB for each of maxSessions. A namespace may hold four times maxSessions, and the tables count as
+full at 85% of the limit, which leaves 435 bytes a session. The limit is also at least twice the memory request, in case
+the user raised only the request.
 */}}
 {{- define "drainkeeper.coordinator.resources" }}
 {{- $resources := deepCopy (.Values.resources | default dict) }}

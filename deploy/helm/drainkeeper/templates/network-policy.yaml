@@ -10,7 +10,8 @@ spec:
     matchLabels: {{- include "drainkeeper.coordinator" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    # Any pod may have a hook or a proxy, and no selector names the API server. Both ports check their callers.
+    # These ports are open to all, because any pod may have a hook or a proxy, and no selector can match the API server.
+    # Both ports check their callers.
     - ports: [{ port: 8443 }, { port: 7443 }]
     - ports: [{ port: 9090 }]
       {{- with .Values.networkPolicy.metricsFrom }}

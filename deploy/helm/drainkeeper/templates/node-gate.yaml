@@ -24,7 +24,7 @@
 - name: nodes.drainkeeper.io
   admissionReviewVersions: [v1]
   sideEffects: None
-  # A node must be able to register with drainkeeper down, or drainkeeper might have nowhere to come back.
+  # Nodes must be able to register while drainkeeper is down, or drainkeeper might have no node to restart on.
   failurePolicy: Ignore
   timeoutSeconds: 3
   reinvocationPolicy: IfNeeded

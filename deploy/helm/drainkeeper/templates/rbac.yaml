@@ -13,11 +13,11 @@ metadata:
 rules:
   # The coordinator patches a pod's draining label, its deletion cost, and its annotation for cluster-autoscaler.
   - { apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch] }
-  # The coordinator patches in the label that has istiod keep terminating pods, and creates and deletes mirrors.
+  # The coordinator adds the label that makes istiod keep terminating pods, and creates and deletes mirror Services.
   - { apiGroups: [""], resources: [services], verbs: [get, list, watch, patch, create, delete] }
   - { apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, patch, create, delete] }
   - { apiGroups: [events.k8s.io], resources: [events], verbs: [create] }
-  # A token review tells the coordinator which pod a hook speaks for.
+  # A token review tells the coordinator which pod a hook runs in.
   - { apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create] }
   # These tell the coordinator who calls the API, and what they may do.
   - { apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [get, delete] }

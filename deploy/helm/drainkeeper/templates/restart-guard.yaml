@@ -1,4 +1,4 @@
-{{- /* The kubelet expands $(NAME) in an argument, and makes $ of $$. */}}
+{{- /* The kubelet expands $(NAME) in an argument, and turns $$ into $. */}}
 {{- define "drainkeeper.restartGuard.args" }}
 - --restart-guard
 - {{ printf "--restart-guard-dry-run=%v" .Values.restartGuard.dryRun | quote }}

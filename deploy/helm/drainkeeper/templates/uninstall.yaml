@@ -1,5 +1,5 @@
-{{- /* A Job that removes what some parts added. It runs once the coordinator has lost its rights for them, so that
-it cannot put anything back. Takes root, name, hook and parts. */}}
+{{- /* A Job that removes what the given parts of drainkeeper added to the cluster. It runs after the coordinator has
+lost its rights for those parts, so the coordinator cannot put anything back. Arguments: root, name, hook and parts. */}}
 {{- define "drainkeeper.cleanUp" }}
 {{- $root := .root }}
 ---
@@ -78,7 +78,7 @@ annotations:
 {{- if $module.enabled }}
 {{- $enabled = append $enabled $part }}
 {{- else if $.Release.IsUpgrade }}
-{{- /* A module's role is still there while the upgrade that disables it is rendered. */}}
+{{- /* If a disabled module's ClusterRole still exists, this is the upgrade that disables the module. */}}
 {{- if lookup "rbac.authorization.k8s.io/v1" "ClusterRole" "" (print "drainkeeper-" $part) }}
 {{- $switchedOff = append $switchedOff $part }}
 {{- end }}

@@ -1,5 +1,5 @@
 {{- if and .Values.ha.enabled (not .Values.valkey.url) }}
-{{- /* This Valkey may lose everything at any time, since the replicas refill it. */}}
+{{- /* It is safe for this Valkey to lose its data at any time, since the replicas refill it. */}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -8,7 +8,7 @@ metadata:
   labels: {{- include "drainkeeper.labels" . | nindent 4 }}
 spec:
   replicas: 1
-  # If two Valkey pods ran at once, each would get half of the replicas.
+  # If two Valkey pods ran at once, the coordinator's replicas could be split between them.
   strategy: { type: Recreate }
   selector:
     matchLabels: {{- include "drainkeeper.valkey" . | nindent 6 }}

@@ -8,7 +8,7 @@ webhooks:
   - name: pods.drainkeeper.io
     admissionReviewVersions: [v1]
     sideEffects: None
-    # A pod without the hook is better than no pod.
+    # While drainkeeper is down, pods are created without the hook and not refused.
     failurePolicy: Ignore
     timeoutSeconds: 3
     # The API server calls this webhook again after Istio has added its proxy.
