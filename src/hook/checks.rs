@@ -1,4 +1,4 @@
-//! Single tries at whether something answers.
+//! Checks that try once whether a URL or a probe answers.
 
 use std::net::IpAddr;
 
@@ -14,7 +14,7 @@ use super::http::{any_server, connect, status};
 use crate::cluster::plan::{Check, Probe, authority};
 use crate::session::time::show_duration;
 
-/// As for a probe, a status from 200 to 399 will do, and no certificate is checked.
+/// Sends a GET to `url`. As in a kubelet probe, any status from 200 to 399 passes, and no certificate is checked.
 pub async fn url(url: &Uri, headers: &[(String, String)]) -> anyhow::Result<()> {
     let Call { host, port, https, request } = Call::new(url, headers, "kube-probe/drainkeeper")?;
     let status = status(connect(host, port).await?, https.then(|| (any_server(), host)), request).await?;

@@ -30,7 +30,7 @@ pub async fn run(handler: Option<Handler>, pod_ip: Option<IpAddr>) -> anyhow::Re
     Ok(())
 }
 
-/// The kubelet calls the pod's own address unless it is given another.
+/// Returns `host`, or else the pod's own address, which is the kubelet's default.
 pub fn host_or_pod(host: Option<&str>, pod_ip: Option<IpAddr>) -> String {
     host.map_or_else(|| pod_ip.unwrap_or(Ipv4Addr::LOCALHOST.into()).to_string(), str::to_owned)
 }
@@ -64,7 +64,7 @@ impl<'a> Call<'a> {
     }
 }
 
-/// Like the kubelet, it takes any status as an answer, follows redirects, and checks no certificate.
+/// Sends the GET as the kubelet would: any status is an answer, redirects are followed, and no certificate is checked.
 pub async fn get(action: &HttpGet, pod_ip: Option<IpAddr>) -> anyhow::Result<Response<Vec<u8>>> {
     let mut url = url(action, pod_ip)?;
     for _ in 0..=MAX_REDIRECTS {

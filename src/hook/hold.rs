@@ -1,4 +1,4 @@
-//! One container's preStop: holds until the release, then runs the container's own.
+//! One container's preStop. It waits for the pod's release, and then runs the container's own preStop.
 
 use std::fs::File;
 use std::time::{Duration, Instant};
@@ -17,11 +17,13 @@ use crate::store::keeper::now;
 
 const POLL: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_millis(500);
-/// On a deletion the kubelet starts the hooks of all running containers together, well within this.
+/// How long to wait for another container's hook to start. On a deletion, the kubelet starts the hooks of all running
+/// containers together, well within this time.
 const SIBLING_LAG: Duration = Duration::from_secs(5);
-/// The same, where a wrong guess would cut off an application that is serving, on a node that is starved of CPU.
+/// Replaces `SIBLING_LAG` while the application is listening. A node that is starved of CPU may start a hook late, and
+/// giving up too soon would cut off an application that is serving.
 const LONGEST_LAG: Duration = Duration::from_secs(60);
-/// With no coordinator, a pod that has had no request for this long is let go.
+/// While no coordinator answers, the hook releases a pod that has had no request for this long.
 const QUIET: Duration = Duration::from_secs(120);
 /// How long the proxy gets to hand over the application's last responses.
 const FLUSH: Duration = Duration::from_secs(2);
@@ -36,7 +38,7 @@ pub struct Hook {
     own_task: Option<AbortOnDropHandle<anyhow::Result<()>>>,
     watching: bool,
     speaker: Option<File>,
-    /// Why the coordinator did not answer the last time, if it did not.
+    /// The error of the last call to the coordinator, if that call failed.
     outage: Option<anyhow::Error>,
     answered: Option<Instant>,
     _running: File,
@@ -82,7 +84,8 @@ impl Hook {
         };
         let grace_ends = at + Duration::from_secs(self.plan.own_grace_seconds);
         let own = match self.own_task.take() {
-            // It has had the whole drain. What is left of the grace period is for the shutdown.
+            // The container's own preStop has had the whole drain to finish, so it is abandoned. The rest of the grace
+            // period is for the shutdown.
             Some(task) if !task.is_finished() => self.markers.set_done(&self.container, now()).map_err(Into::into),
             Some(task) => task.await?,
             None if self.is_proxy() => self.stop_proxy(grace_ends).await,
@@ -156,10 +159,12 @@ impl Hook {
         }
     }
 
-    /// One step with no coordinator. Returns whether this is only a container's restart.
+    /// Decides whether to hold or release the pod while no coordinator answers. Returns true if the pod is not being
+    /// deleted, and only this container is restarting.
     fn decide_alone(&self, sample: &Sample, question: Question) -> anyhow::Result<bool> {
         let Some(hold) = self.markers.hold() else {
-            // A deletion runs every container's hook. In a pod of one container there is no telling, so it is held.
+            // A deletion runs every container's hook, and a restart runs only one. A pod without a proxy may have a
+            // single container, where the two look alike, so it is always held.
             if self.plan.proxy.is_none() || self.sibling_hook_runs() {
                 let by_app_hook = self.plan.by_app_hook && self.plan.apps.iter().any(|app| app.own_pre_stop);
                 let deadline =
@@ -170,7 +175,8 @@ impl Hook {
             return Ok(self.markers.hold().is_none() && self.started.elapsed() > patience);
         };
         let quiet = QUIET.min(Duration::from_secs(self.plan.idle_seconds));
-        // One call that fails, to a replica that has just died, says nothing about the sessions.
+        // Count the quiet time from the last answer at the earliest. A single failed call, to a replica that has just
+        // died, must not release a pod whose sessions are only idle.
         let quiet_for = self.answered.map_or(sample.quiet_for, |at| at.elapsed().min(sample.quiet_for));
         let finished = if hold.by_app_hook {
             question.app_hook_returned
@@ -183,7 +189,8 @@ impl Hook {
         Ok(false)
     }
 
-    /// The proxy's hook talks, since its traffic is not captured. Without it, one of the others does.
+    /// Whether this hook is the one that calls the coordinator. The proxy's hook is preferred, since the mesh does not
+    /// capture its traffic. If that hook is not running, one of the others takes the role.
     fn may_speak(&mut self) -> bool {
         if self.is_proxy() {
             return true;
@@ -220,9 +227,10 @@ impl Hook {
         result.unwrap_or_else(|_| Err(anyhow!("the container's own preStop outlasted the pod's grace period")))
     }
 
-    /// The proxy goes last.
+    /// Stops the proxy once the applications have exited and their last responses have been sent.
     async fn stop_proxy(&mut self, grace_ends: Time) -> anyhow::Result<()> {
-        // No time limit: an application that cannot be ended keeps its network until the kubelet kills both.
+        // This wait has no time limit, so an application that will not exit keeps its network until the kubelet kills
+        // it and the proxy.
         while !self.apps_have_exited() {
             self.traffic.look_at_sockets();
             sleep(POLL).await;
@@ -233,8 +241,8 @@ impl Hook {
         }
         let own = self.run_own(grace_ends).await;
         let Some(proxy) = &self.plan.proxy else { return own };
-        // An agent that has drained exits at once on SIGTERM, where it would otherwise linger. The kubelet sends that
-        // when this hook returns, and to a native sidecar only after any later ones have stopped.
+        // Once drained, Istio's agent exits at once on SIGTERM instead of lingering. The kubelet sends SIGTERM when
+        // this hook returns, or, to a native sidecar, after the sidecars that follow it have stopped.
         if http::local("POST", proxy.status_port, "/drain").await.is_err() {
             http::local("POST", proxy.status_port, "/quitquitquit").await.context("quitting the proxy")?;
         }
@@ -254,7 +262,7 @@ impl Hook {
         if self.traffic.listens() { LONGEST_LAG } else { SIBLING_LAG }
     }
 
-    /// A container whose hook never started was not running.
+    /// Whether the container has exited. One whose hook did not start in time is taken not to have been running.
     fn has_exited(&self, container: &str) -> bool {
         let would_have_shown = self.markers.is_watched(container) || self.started.elapsed() > self.lag();
         would_have_shown

@@ -50,7 +50,7 @@ pub async fn local(method: &str, port: u16, path: &str) -> anyhow::Result<()> {
     local_with(method, port, path, |_| {}).await
 }
 
-/// As `local`, and hands the body to `read` as it comes.
+/// Like `local`, but passes the body to `read` as it arrives.
 pub async fn local_with(method: &str, port: u16, path: &str, read: impl FnMut(&[u8])) -> anyhow::Result<()> {
     let call = async {
         let loopbacks = [SocketAddr::from((Ipv4Addr::LOCALHOST, port)), SocketAddr::from((Ipv6Addr::LOCALHOST, port))];
@@ -73,7 +73,7 @@ pub async fn send(
     Ok(response.map(|()| body))
 }
 
-/// Does not wait for the body, which may never end.
+/// Sends the request and returns the status without reading the body, which may never end.
 pub async fn status(
     stream: TcpStream,
     tls: Option<(ClientConfig, &str)>,
@@ -82,7 +82,7 @@ pub async fn status(
     Ok(call(stream, tls, request, None::<fn(&[u8])>).await?.status())
 }
 
-/// Connects to the first of the host's addresses that accepts. The error is that of the first.
+/// Connects to the first of the host's addresses that accepts. If none does, returns the first error.
 pub async fn connect(host: &str, port: u16) -> anyhow::Result<TcpStream> {
     let mut first_error = None;
     for ip in resolve(host).await? {
@@ -133,7 +133,8 @@ where
     Ok(Response::from_parts(head, ()))
 }
 
-/// Not through glibc: in a static program, its name service would load libraries from the application's image.
+/// Resolves `host` without glibc, whose name service would load libraries from the application's image into this static
+/// program.
 pub async fn resolve(host: &str) -> anyhow::Result<Vec<IpAddr>> {
     if let Ok(ip) = host.parse() {
         return Ok(vec![ip]);

@@ -1,6 +1,6 @@
-//! The files through which the hooks of one pod follow each other.
+//! The files through which the hooks of one pod share their state.
 //!
-//! That something runs is shown by a lock, which the kernel drops when it ends, however it ends.
+//! A process shows that it is running by holding a file lock, which the kernel drops however the process ends.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -17,7 +17,7 @@ pub struct Markers(PathBuf);
 /// What the hook that talks to the coordinator has learnt.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hold {
-    /// A coordinator said that the pod is being deleted. Otherwise none could be reached, and we assume so.
+    /// True if a coordinator said that the pod is being deleted. False if none answered and the hook assumes so.
     pub confirmed: bool,
     pub by_app_hook: bool,
     pub deadline: Time,
@@ -45,7 +45,7 @@ impl Markers {
         Ok(file)
     }
 
-    /// As `show`, unless another process does.
+    /// Like `show`, but returns `None` if another process already shows `sign`.
     pub fn claim(&self, sign: Sign<'_>) -> Option<File> {
         self.open(sign).ok().filter(|file| file.try_lock().is_ok())
     }
@@ -70,7 +70,8 @@ impl Markers {
         if self.released().is_none() { self.write("released", &now) } else { Ok(()) }
     }
 
-    /// Whether the container's watchdog has been started, so that the absence of its sign means that it exited.
+    /// Whether the container's watchdog has been started. If so, a missing `Sign::Alive` means that the container
+    /// exited.
     pub fn is_watched(&self, container: &str) -> bool {
         self.read::<bool>(&format!("watched.{container}")).is_some()
     }
@@ -88,7 +89,8 @@ impl Markers {
         self.write(&format!("done.{container}"), &now)
     }
 
-    /// Forgets a hold that was only assumed, and turned out to be a container's restart.
+    /// Clears the markers if the hold was never confirmed. Called when an assumed deletion was only a container's
+    /// restart.
     pub fn reset(&self) {
         if self.hold().is_none_or(|hold| hold.confirmed) {
             return;

@@ -61,7 +61,7 @@ pub fn main() -> ExitCode {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     match runtime.map(|runtime| runtime.block_on(run)).unwrap_or_else(|error| Some(Err(error.into()))) {
         Some(Ok(())) => ExitCode::SUCCESS,
-        // For a preStop or a probe, the kubelet puts this in an Event.
+        // For a preStop or a probe, the kubelet puts this message in an Event.
         Some(Err(error)) => {
             eprintln!("drainkeeper-hook: {error:#}");
             ExitCode::FAILURE
@@ -80,7 +80,7 @@ fn parse<T: serde::de::DeserializeOwned>(argument: &str) -> Option<T> {
 fn install(plan: Option<&str>) -> anyhow::Result<()> {
     std::fs::create_dir_all(MARKER_DIR).context(MARKER_DIR)?;
     std::fs::set_permissions(MARKER_DIR, std::fs::Permissions::from_mode(0o777))?;
-    // Init containers may run again, while the old copy is in use.
+    // Copy and then rename, because init containers may run again while the old binary is in use.
     let draft = Path::new(HOOK_DIR).join("draft");
     std::fs::copy(std::env::current_exe()?, &draft).context(HOOK_DIR)?;
     std::fs::rename(&draft, HOOK_BINARY)?;
@@ -98,14 +98,14 @@ fn read_plan() -> anyhow::Result<Plan> {
 }
 
 async fn pre_stop(container: &str, own: Option<Handler>) -> anyhow::Result<()> {
-    // There is nothing to drain, and the proxy would wait for word from an application that never ran.
+    // The application has not started, so there is nothing to drain, and the proxy's hook would wait for it in vain.
     if wait::is_pending() {
         return handler::run(own, pod_ip()).await;
     }
     match read_plan().and_then(|plan| hold::Hook::start(plan, Markers::new(MARKER_DIR.into()), container, own.clone()))
     {
         Ok(hook) => hook.run().await,
-        // Whatever is wrong with us, the container's own preStop still runs.
+        // The container's own preStop runs even if the hook cannot start.
         Err(error) => handler::run(own, None).await.and(Err(error)),
     }
 }

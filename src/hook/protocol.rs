@@ -16,7 +16,7 @@ pub struct Question {
     pub in_flight: u32,
     pub app_exited: bool,
     pub app_hook_returned: bool,
-    /// The answer may wait a little for something to change.
+    /// If true, the coordinator may delay its answer briefly, until something changes.
     pub wait: bool,
 }
 
@@ -26,7 +26,7 @@ pub enum Answer {
     /// The kubelet is stopping a container for another reason, such as a failed probe.
     NotDeleted,
     Held {
-        /// Relative, since the node's clock may differ from the coordinator's.
+        /// The time until the deadline. It is relative because the node's clock may differ from the coordinator's.
         millis_left: u64,
         by_app_hook: bool,
         ports: Vec<PodPort>,

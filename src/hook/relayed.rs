@@ -1,6 +1,6 @@
 //! Whether a TCP port answers, in a pod whose proxy accepts every connection itself.
 //!
-//! The proxy shares the pod's sockets with us, so its onward connection can be watched.
+//! The proxy shares the pod's network namespace, so the hook can watch the proxy's onward connection to the target.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
@@ -13,11 +13,12 @@ use super::http::connect;
 use crate::cluster::plan::authority;
 
 const POLL: Duration = Duration::from_millis(50);
-/// The far side's proxy accepts too, and hangs up within this if its application does not.
+/// How long the onward connection must stay open. The target's own proxy also accepts every connection, and closes it
+/// within this time if the application behind it does not accept.
 const SETTLE: Duration = Duration::from_secs(1);
-/// A proxy that has not called on by now is waiting for a request to route.
+/// If the proxy has opened no onward connection after this long, it is waiting for a request to route.
 const IDLE: Duration = Duration::from_millis(1500);
-/// Istio gives up connecting after 10 s, so a connection that outlasts this has a far end.
+/// Istio gives up connecting after 10 s, so a connection that is still open after this long has reached the target.
 const LONGEST: Duration = Duration::from_secs(15);
 
 const ESTABLISHED: u8 = 1;
@@ -60,7 +61,7 @@ enum Onward {
 #[derive(Debug, PartialEq)]
 enum Step {
     Wait,
-    /// Send a request, to have the proxy call on.
+    /// Send a request, so that the proxy opens its onward connection.
     Prod,
     Reached,
 }
@@ -88,7 +89,8 @@ impl Watch {
         }
     }
 
-    /// A server of another protocol may hang up on our request, and that is an answer too.
+    /// Judges a closed connection. A server that does not speak HTTP may hang up on our request, which counts as an
+    /// answer.
     fn closed(&self) -> anyhow::Result<()> {
         ensure!(self.prodded && self.onward != Onward::Connecting, "the proxy accepted the connection, and closed it");
         Ok(())
@@ -114,7 +116,7 @@ struct Socket {
     state: u8,
 }
 
-/// The state of the connections that have left the pod since `before`, but for our own.
+/// The state of the outgoing connections that the pod has opened since `before`, not counting `ours`.
 fn onward(before: &[Socket], now: &[Socket], ours: SocketAddr) -> Onward {
     let is_new = |socket: &&Socket| !before.iter().any(|old| (old.local, old.remote) == (socket.local, socket.remote));
     let leaves = |socket: &&Socket| {

@@ -27,7 +27,7 @@ pub struct Socket {
     pub since_received: Duration,
 }
 
-/// The listening and the established ones.
+/// Lists the listening and the established sockets.
 pub fn list() -> io::Result<Vec<Socket>> {
     let mut sockets = dump(AF_INET)?;
     sockets.extend(dump(AF_INET6).unwrap_or_default());
@@ -56,7 +56,7 @@ fn dump(family: u8) -> io::Result<Vec<Socket>> {
         while let Some(length) =
             word(rest, 0).map(|length| length as usize).filter(|length| (HEADER..=rest.len()).contains(length))
         {
-            // Anything else ends the dump, and its first word is the negated errno.
+            // Any other type of message ends the dump, and the first word of its body is the negated errno.
             if half(rest, 4) != Some(SOCK_DIAG_BY_FAMILY) {
                 let errno = word(rest, HEADER).map_or(0, |code| (code as i32).wrapping_neg());
                 return if errno == 0 { Ok(sockets) } else { Err(io::Error::from_raw_os_error(errno)) };

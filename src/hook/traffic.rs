@@ -9,7 +9,8 @@ use super::sockets::{self, Socket};
 use crate::cluster::plan::{Plan, PodPort};
 use crate::drain::model::Protocol;
 
-/// From outside, an HTTP stream differs from a pooled connection only in that it keeps talking.
+/// An HTTP connection that carried data within this time counts as in flight. At the socket level, only recent data
+/// tells a stream from an idle pooled connection.
 const TALKING: Duration = Duration::from_secs(5);
 const ISTIO_PORTS: RangeInclusive<u16> = 15000..=15099;
 
@@ -27,9 +28,10 @@ pub struct Traffic {
 #[derive(Debug)]
 pub struct Sample {
     pub in_flight: u32,
-    /// Since the last request that we saw arrive, or since the hook began.
+    /// The time since the hook last saw a request arrive, or else since the hook began.
     pub quiet_for: Duration,
-    /// Something has listened on the service's ports. A sidecar may be set up to forward them elsewhere.
+    /// Whether anything has been seen listening on the service's ports. That may never happen, since a sidecar can be
+    /// set up to forward them elsewhere.
     pub has_listened: bool,
 }
 
@@ -61,7 +63,7 @@ impl Traffic {
         Sample { in_flight, quiet_for: self.last_request.elapsed(), has_listened: self.has_listened }
     }
 
-    /// Whether anything listened on the service's ports at the last look. True if the kernel would not say.
+    /// Whether anything listened on the service's ports at the last check. True if the sockets could not be listed.
     pub fn listens(&self) -> bool {
         self.listens
     }
@@ -76,7 +78,8 @@ impl Traffic {
         sockets
     }
 
-    /// With no Service known yet, every port counts but the proxy's own.
+    /// The protocol of `port`, or `None` if its traffic does not count. Until a Service is known, a pod with a proxy
+    /// counts every port but the proxy's own.
     fn protocol_on(&self, port: u16) -> Option<Protocol> {
         if self.ports.is_empty() {
             return self
@@ -87,10 +90,10 @@ impl Traffic {
         self.ports.iter().find(|ours| ours.port == port).map(|ours| ours.protocol)
     }
 
-    /// `/stats` has no gauge of active requests, but `/clusters` has one for each inbound host.
+    /// Counts the proxy's active inbound requests. `/stats` has no such gauge, but `/clusters` has one for each host.
     async fn ask_proxy(&mut self, port: u16) -> u32 {
         let (mut active, mut total, mut line) = (0, 0, Vec::new());
-        // Read a line at a time: in a large mesh it is many megabytes, and an older Envoy ignores the filter.
+        // Parse a line at a time: an older Envoy ignores the filter, and in a large mesh the reply is many megabytes.
         let read = |chunk: &[u8]| {
             for part in chunk.split_inclusive(|&byte| byte == b'\n') {
                 line.extend_from_slice(part);
@@ -107,7 +110,7 @@ impl Traffic {
             }
         };
         if let Err(error) = http::local_with("GET", port, "/clusters?filter=inbound", read).await {
-            // A proxy that has exited carries nothing. Of one that is only slow, we do not know.
+            // A proxy that has exited has nothing in flight. A slow one may have, so report one request for it.
             let refused = error.downcast_ref::<std::io::Error>().is_some();
             return u32::from(!refused);
         }

@@ -13,15 +13,15 @@ use crate::session::time::show_duration;
 
 const RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
-/// Longer than a connection through a proxy is watched.
+/// The time limit of one try. It exceeds the time for which `relayed` watches a connection.
 const LONGEST_TRY: Duration = Duration::from_secs(20);
 /// How often an error that has not changed is logged again.
 const REMINDER: Duration = Duration::from_secs(30);
 
 pub async fn run(wait: &Wait) -> anyhow::Result<()> {
-    // PID 1 gets no signal that it does not handle, and a delete would take the whole grace period.
+    // PID 1 ignores signals that it has no handler for. Without this one, a delete would take the whole grace period.
     let mut terminate = signal(SignalKind::terminate())?;
-    // Only a pod that has the hook's volumes can take the marker, and only such a pod needs it.
+    // The write fails in a pod without the hook's volumes, which does not need the marker.
     let _ = std::fs::write(marker(), "");
     let result = tokio::select! {
         result = until_answered(wait, check, |line| println!("{line}")) => result,
@@ -67,7 +67,7 @@ async fn until_answered(
             let error = match timeout_at(deadline.min(Instant::now() + LONGEST_TRY), check(target)).await {
                 Ok(Ok(())) => break,
                 Ok(Err(error)) => format!("{error:#}"),
-                // A try that the deadline cut short says less than the one before it.
+                // If the deadline cut this try short, report the previous try's error, which says more.
                 Err(_) => last.clone().filter(|_| Instant::now() >= deadline).map_or("no answer".into(), |last| last.0),
             };
             if Instant::now() >= deadline {

@@ -1,7 +1,8 @@
-//! A detached process in each application container. While it lives, so does the container.
+//! The watchdog: a detached process in each application container. It dies with the container, which tells the other
+//! hooks that the container has exited.
 //!
-//! The kubelet would give an application that ignores SIGTERM all that is left of the lengthened grace period,
-//! so this also ends the container when the pod's own grace period is over.
+//! It also kills the container when the pod's own grace period is over. Otherwise an application that ignores SIGTERM
+//! would get all that is left of the lengthened grace period.
 
 use std::fs;
 use std::process::{Command, Stdio};
@@ -20,7 +21,8 @@ const POLL: Duration = Duration::from_millis(200);
 const LAST_CHANCE: Duration = Duration::from_secs(2);
 
 pub fn spawn(markers: &Markers, container: &str) -> anyhow::Result<()> {
-    // The lock travels as its standard input. A child that kept our own output would make the hook count as running.
+    // The watchdog holds the lock as its standard input. It must not inherit our output, or the kubelet would count the
+    // hook as still running.
     let alive = markers.show(Sign::Alive(container))?;
     let mut command = Command::new(HOOK_BINARY);
     command.args(["watch", container]).stdin(alive).stdout(Stdio::null()).stderr(Stdio::null());
@@ -30,7 +32,7 @@ pub fn spawn(markers: &Markers, container: &str) -> anyhow::Result<()> {
 
 pub async fn watch(plan: &Plan, markers: &Markers, container: &str) -> anyhow::Result<()> {
     rustix::process::setsid()?;
-    // Some init systems pass SIGTERM on to every process, and the application is not gone yet.
+    // Ignore these signals: some init systems forward SIGTERM to every process while the application is still running.
     let _ignored = [signal(SignalKind::terminate())?, signal(SignalKind::hangup())?, signal(SignalKind::interrupt())?];
     loop {
         let grace_ends = markers.released().map(|at| at + Duration::from_secs(plan.own_grace_seconds));
@@ -46,14 +48,16 @@ pub async fn watch(plan: &Plan, markers: &Markers, container: &str) -> anyhow::R
     std::future::pending().await
 }
 
-/// The kernel shields PID 1 from this, but a shell or an init there exits when its child does.
+/// Kills the container's processes. The kernel protects PID 1, but a shell or an init there exits when its child does.
 fn kill_container() {
-    // The pod's containers, or the whole node, may share our process namespace, but never our mounts.
+    // Tell this container's processes by their mount namespace. The process namespace may be shared with the pod's
+    // other containers or with the node.
     let Ok(ours) = fs::read_link("/proc/self/ns/mnt") else { return };
     for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
         let pid = entry.file_name().to_str().and_then(|name| name.parse().ok()).and_then(Pid::from_raw);
         let in_container = fs::read_link(entry.path().join("ns/mnt")).is_ok_and(|mounts| mounts == ours);
-        // After a kubelet restart there are two watchdogs, and one must stay to show whether this worked.
+        // Spare the hook's processes. After a kubelet restart there are two watchdogs, and one must survive to show
+        // whether the container has exited.
         let is_hook = fs::read_link(entry.path().join("exe")).is_ok_and(|program| program.as_os_str() == HOOK_BINARY);
         if let Some(pid) = pid.filter(|_| in_container && !is_hook) {
             let _ = kill_process(pid, Signal::KILL);

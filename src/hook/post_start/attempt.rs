@@ -19,7 +19,7 @@ use crate::hook::handler;
 use crate::session::time::show_duration;
 
 const TAIL_BYTES: usize = 400;
-/// Between two reads, so that a hook that prints without end does not take a whole core with it.
+/// The pause between two reads of the output, so that a handler that prints endlessly does not use a whole core.
 const PACE: Duration = Duration::from_millis(1);
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
@@ -40,13 +40,14 @@ impl Tail {
     }
 }
 
-/// Reads the output of what a successful hook left running, which would otherwise die of SIGPIPE.
+/// The task that reads the output of any process that a successful handler left running. Without a reader, such a
+/// process would die of SIGPIPE.
 pub type Reader = AbortOnDropHandle<()>;
 
 pub async fn attempt(hook: &PostStart, pod_ip: Option<IpAddr>, tail: &Tail) -> anyhow::Result<Option<Reader>> {
     match &hook.handler {
         Handler::Exec(command) => exec(command, hook.timeout, tail).await.map(Some),
-        // A sleep has an end of its own, and would never get past a shorter limit.
+        // A sleep always ends, so it gets no time limit. Under a limit shorter than the sleep, every try would fail.
         Handler::Sleep(seconds) => {
             sleep(Duration::from_secs(*seconds)).await;
             Ok(None)
@@ -80,7 +81,7 @@ async fn exec(command: &[String], limit: Duration, tail: &Tail) -> anyhow::Resul
         Ok(status) => anyhow!("it ended with {}", status?),
         Err(_) => late(limit),
     };
-    // What a failed try started would pile up, try after try.
+    // Kill the processes that the failed try started, or they would pile up with each retry.
     if let Some(group) = group {
         let _ = kill_process_group(group, Signal::KILL);
     }

@@ -23,23 +23,23 @@ use crate::cluster::plan::{HOOK_BINARY, MARKER_DIR, PostStart};
 use crate::store::keeper::now;
 
 const POLL: Duration = Duration::from_millis(100);
-/// How often the output of a running try is noted.
+/// How often the output of a running try is saved to the progress file.
 const REFRESH: Duration = Duration::from_secs(1);
 
-/// The container's postStart.
+/// Runs as the container's postStart: starts the runner and returns.
 pub async fn detach(hook: &PostStart, pod_ip: Option<IpAddr>) -> anyhow::Result<()> {
     let notes = Notes::of(hook);
-    // The container may have run before.
+    // Clear what an earlier run of this container left.
     let _ = fs::remove_dir_all(&notes.0);
     if notes.keep_running(hook).is_err() {
-        // Whatever is wrong with us, the hook still runs, as it would have.
+        // The runner could not be started, so run the handler here and block, as the kubelet would have.
         attempt(hook, pod_ip, &Tail::default()).await.context("the container's own postStart")?;
         let _ = notes.write("progress", &Progress { succeeded: true, ..Progress::default() });
     }
     Ok(())
 }
 
-/// The runner.
+/// The runner: a detached process that tries the container's own postStart until it succeeds.
 pub async fn run(hook: &PostStart, pod_ip: Option<IpAddr>) -> anyhow::Result<()> {
     rustix::process::setsid()?;
     let notes = Notes::of(hook);
@@ -60,7 +60,7 @@ pub async fn run(hook: &PostStart, pod_ip: Option<IpAddr>) -> anyhow::Result<()>
             progress.failures += 1;
             progress.failure = Some(format!("{cause:#}{}", quote(&tail.text())));
         }
-        // A success that went unrecorded would be run again.
+        // Keep trying to save the result, because a handler whose success was not recorded would be run again.
         while notes.write("progress", &progress).is_err() {
             sleep(REFRESH).await;
         }
@@ -72,7 +72,7 @@ pub async fn run(hook: &PostStart, pod_ip: Option<IpAddr>) -> anyhow::Result<()>
     }
 }
 
-/// Returns as soon as the hook has succeeded, and otherwise when there is something to say.
+/// Succeeds as soon as the handler has succeeded. Until then it blocks, and fails when there is progress to report.
 pub async fn probe(hook: &PostStart) -> anyhow::Result<()> {
     let notes = Notes::of(hook);
     if notes.progress().succeeded {
@@ -80,7 +80,7 @@ pub async fn probe(hook: &PostStart) -> anyhow::Result<()> {
     }
     // The runner may have been killed, or the kubelet restarted before the postStart.
     match notes.keep_running(hook) {
-        // With nowhere to write, the postStart has run the hook in place.
+        // The state volume cannot be written, so `detach` has already run the handler itself.
         Err(_) if !notes.0.exists() => return Ok(()),
         started => started.context("starting the container's own postStart")?,
     }
@@ -111,7 +111,8 @@ impl Notes {
         fs::create_dir_all(&self.0)?;
         let lock = File::create(self.0.join("lock"))?;
         if lock.try_lock().is_ok() && !self.progress().succeeded {
-            // It holds the lock as its standard input. If it kept our output, the kubelet would wait for it.
+            // The runner holds the lock as its standard input. It must not inherit our output, or the kubelet would
+            // wait for it to exit.
             let mut runner = Command::new(HOOK_BINARY);
             runner.arg("post-start-run").arg(serde_json::to_string(hook)?);
             runner.stdin(lock).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
@@ -127,7 +128,7 @@ impl Notes {
         serde_json::from_slice(&fs::read(self.0.join(name)).ok()?).ok()
     }
 
-    /// Each file has one writer.
+    /// Replaces the file atomically. The draft's name can be fixed, since each file has only one writer.
     fn write(&self, name: &str, value: &impl Serialize) -> io::Result<()> {
         let draft = self.0.join(format!("{name}.draft"));
         fs::write(&draft, serde_json::to_vec(value)?)?;

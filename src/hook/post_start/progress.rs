@@ -34,14 +34,14 @@ impl Progress {
         Duration::from_secs(2u64.saturating_pow(self.failures.saturating_sub(1))).min(LONGEST_BACKOFF)
     }
 
-    /// Each failed probe is an Event, and the kubelet drops a pod's Events after the first 25. So the probe stays
-    /// silent until a try fails, or until the wait has doubled.
+    /// Whether the probe should fail now, to report progress. Each failed probe is an Event, and the kubelet drops a
+    /// pod's Events after the first 25. So the probe stays silent until a try fails, or until the wait has doubled.
     pub fn is_news(&self, told: Told, now: Time) -> bool {
         self.failures > told.failures
             || now.since(told.at) >= told.at.since(told.began).clamp(FIRST_NEWS, LONGEST_SILENCE)
     }
 
-    /// Has the last failure in it, in case that one's own Event was dropped.
+    /// Describes the progress. It repeats the last failure, in case the Event for that failure was dropped.
     pub fn describe(&self, container: &str, now: Time) -> String {
         let failure = self.failure.as_ref().map(|cause| format!("try {} failed: {cause}", self.failures));
         let state = match &self.running {
@@ -56,7 +56,7 @@ impl Progress {
     }
 }
 
-/// The clause that ends a sentence about a try.
+/// Quotes a try's output as the last clause of a sentence. Empty if there was no output.
 pub fn quote(output: &str) -> String {
     if output.is_empty() { String::new() } else { format!(", and its output ends {output:?}") }
 }
