@@ -1,4 +1,4 @@
-//! What a controller is built from: caches that watches keep, and a pace for work that failed.
+//! Building blocks for controllers: caches that watches keep up to date, and backoff for work that failed.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -18,16 +18,16 @@ use crate::drain::model::Name;
 use crate::lifecycle::Work;
 use crate::session::time::Time;
 
-/// A controller looks at everything this often, for what only time changes.
+/// A controller makes a pass at least this often, to catch what changes only with time.
 const TICK: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const SLOWEST_RETRY: Duration = Duration::from_secs(10);
-/// One request that hangs holds up the others for no longer.
+/// The time limit of one API request, so that a request that hangs does not hold up the others.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 type Objects<T> = BTreeMap<Name, Arc<T>>;
 
-/// The part that matters of each object that matters.
+/// The watched objects that a controller cares about, each reduced to the fields that it needs.
 pub struct Cache<T> {
     objects: Arc<Mutex<Option<Objects<T>>>>,
     changed: Arc<Notify>,
@@ -38,12 +38,12 @@ impl<T: PartialEq + Send + Sync + 'static> Cache<T> {
         Self { objects: Arc::default(), changed: changed.clone() }
     }
 
-    /// `None` until the first list is whole.
+    /// `None` until the watch has finished its first list.
     pub fn all(&self) -> Option<Vec<Arc<T>>> {
         Some(self.objects.lock().as_ref()?.values().cloned().collect())
     }
 
-    /// The work that keeps this cache. It outlasts any error.
+    /// Returns the task that keeps this cache up to date. The task retries after any error.
     pub fn follow<K>(
         &self,
         api: Api<K>,
@@ -116,7 +116,7 @@ impl Retries {
     }
 }
 
-/// Zeroes these when the replica ceases to lead, so that the replicas' gauges can be summed.
+/// Zeroes these gauges when the replica stops leading, so that they can be summed over all replicas.
 pub struct WhileLeading<'a>(pub &'a [Gauge]);
 
 impl Drop for WhileLeading<'_> {
@@ -137,7 +137,7 @@ pub async fn patiently<T>(work: impl Future<Output = kube::Result<T>>) -> anyhow
     answer.map_err(|_| anyhow::anyhow!("the API server did not answer"))?.map_err(crate::cluster::plain)
 }
 
-/// Runs all of `work` until one ends. Dropping it stops them all.
+/// Runs all of `work` until one task ends. Dropping the future stops them all.
 pub async fn together(work: Vec<Work>) -> anyhow::Result<()> {
     let mut tasks = tokio::task::JoinSet::from_iter(work);
     match tasks.join_next().await {

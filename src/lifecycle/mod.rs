@@ -1,4 +1,4 @@
-//! The rest of a pod's life. Each module is off until the chart enables it.
+//! Optional modules for the parts of a pod's life other than its drain. Each is off until the chart enables it.
 
 mod follow;
 pub mod jobs;
@@ -37,11 +37,11 @@ pub struct Context {
     pub events: Events,
     pub hook_image: String,
     pub hook_pull_policy: String,
-    /// Served with the coordinator's own, under the prefix `drainkeeper_`.
+    /// The modules' metrics, which are served with the coordinator's own under the prefix `drainkeeper_`.
     pub metrics: Arc<Mutex<Registry>>,
 }
 
-/// Work that never returns. If it does, that is logged and counted, and a controller is started again.
+/// A task that should run forever. If it returns, that is logged and counted, and a controller is started again.
 pub type Work = BoxFuture<'static, anyhow::Result<()>>;
 
 #[derive(Default)]
@@ -49,13 +49,13 @@ pub struct Module {
     pub name: &'static str,
     /// Served on the webhook's port, by every replica.
     pub webhooks: Router,
-    /// Runs on every replica, to keep what the webhooks read.
+    /// Runs on every replica, to keep the caches that the webhooks read up to date.
     pub watches: Option<Work>,
-    /// Called each time that this replica begins to lead. Its work is dropped when it ceases to.
+    /// Called each time that this replica becomes the leader. The task is dropped when the replica stops leading.
     pub controller: Option<Box<dyn Fn() -> Work + Send + Sync>>,
 }
 
-/// The modules that are enabled, once their webhooks can answer.
+/// Starts the enabled modules, and returns them once their webhooks can answer.
 pub async fn start(options: &Options, context: &Context) -> anyhow::Result<Vec<Module>> {
     let modules = [
         jobs::start(&options.jobs, context).await?,

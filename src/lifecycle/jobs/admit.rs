@@ -36,7 +36,8 @@ async fn admit(State((client, native)): State<(Client, bool)>, Json(review): Jso
     }
 }
 
-/// Given its own result, with or without more sidecars injected, it changes nothing twice.
+/// Returns the pod with its sidecars made native. It is safe to call again on its own result, even after more sidecars
+/// have been injected.
 pub fn convert(pod: &Value) -> Value {
     let unripe = list(&pod["spec"]["containers"]).iter().find(|container| awaits_injection(pod, container)).map(name);
     let mut names: Vec<String> = sidecars::find(pod).0.into_iter().map(|sidecar| sidecar.name).collect();

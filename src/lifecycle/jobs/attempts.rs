@@ -6,26 +6,27 @@ use crate::session::time::{Time, show_duration};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
-/// A sidecar may be starting still, or exit before it has answered.
+/// How long requests may fail before that is reported. A sidecar may still be starting, or may exit before it answers.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// For one that has agreed to quit, and may have something to flush.
+/// How long a sidecar may keep running after it has agreed to quit, since it may have data to flush.
 const SHUTDOWN: Duration = Duration::from_secs(60);
 
 pub enum Outcome {
     Accepted,
     Failed(String),
-    /// There is no way to ask.
+    /// The sidecar cannot be asked to quit, for this reason.
     Impossible(&'static str),
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Report {
     Quit,
-    /// With the cause.
+    /// The sidecar did not stop, for this reason.
     NotStopped(String),
 }
 
-/// Losing this only repeats a request and an Event.
+/// The attempts to stop one sidecar. They are kept only in memory, since losing them just repeats a request and an
+/// Event.
 #[derive(Clone, Copy)]
 pub struct Attempts {
     first: Time,

@@ -25,7 +25,7 @@ use crate::session::time::Time;
 use crate::store::keeper::now;
 
 const UNFINISHED: &str = "spec.restartPolicy!=Always,status.phase!=Succeeded,status.phase!=Failed";
-/// Pods at a time, so that a backlog of stuck ones does not flood the API server.
+/// How many pods are handled at a time, so that a backlog of stuck pods does not flood the API server.
 const CONCURRENCY: u16 = 16;
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(5);
@@ -121,7 +121,8 @@ impl Finisher {
             return Ok(Action::await_change());
         }
 
-        // A port-forward goes by name, and the watch may lag behind a new pod of that name.
+        // Read the pod again: a port-forward addresses it by name, and a new pod may have taken the name since the
+        // watch reported it.
         let pods = Api::<Pod>::namespaced(self.client.clone(), &name.namespace);
         let fresh = tokio::time::timeout(CALL_TIMEOUT, pods.get_opt(&name.name)).await?.map_err(plain)?;
         let Some(pod) = fresh.filter(|fresh| fresh.uid() == pod.uid()) else { return Ok(Action::await_change()) };
@@ -131,7 +132,7 @@ impl Finisher {
         Ok(next.into_iter().min().map_or(Action::await_change(), |next| Action::requeue(next.since(now()))))
     }
 
-    /// Returns when to try again.
+    /// Asks the sidecar to quit if an attempt is due, and returns when to try again.
     async fn stop(&self, pods: &Api<Pod>, pod: &Pod, sidecar: &Sidecar) -> Time {
         let earlier = self.with_notes(pod, |notes| notes.attempts.get(&sidecar.name).copied());
         let mut attempts = earlier.unwrap_or(Attempts::new(now()));

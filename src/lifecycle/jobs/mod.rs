@@ -23,7 +23,7 @@ use crate::cluster::plain;
 use crate::session::settings::{excerpt, parse_bool};
 
 const LABEL: &str = "drainkeeper.io/finish-sidecars";
-/// Within the time that the API server gives the webhook.
+/// The time limit for reading a namespace. It is shorter than the webhook's timeout.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, clap::Args)]
@@ -56,7 +56,7 @@ pub async fn start(options: &Options, context: &Context) -> anyhow::Result<Optio
 enum Choice {
     On,
     Off,
-    /// Counts as off.
+    /// The label's value is invalid, which counts as off.
     Bad(String),
 }
 

@@ -20,7 +20,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 /// How long the kubelet gets to say why a connection ended.
 const EXPLANATION: Duration = Duration::from_secs(1);
 
-/// Dropping a port-forward would leave it open.
+/// Closes the port-forward when dropped, which `Portforwarder` does not do itself.
 struct Forward(Portforwarder);
 
 impl Drop for Forward {
@@ -43,7 +43,7 @@ pub async fn ask(pods: &Api<Pod>, pod: &str, endpoint: &Endpoint) -> anyhow::Res
                 Ok(status) => (Ok(status), None),
                 Err(error) => (Err(error), timeout(EXPLANATION, complaint).await.ok().flatten()),
             },
-            // A sidecar that exits as it answers may reset the connection behind its answer.
+            // A sidecar that exits as it answers may reset the connection right after the answer, so still read it.
             complaint = &mut complaint => (timeout(EXPLANATION, call).await.unwrap_or_else(|late| Err(late.into())), complaint),
         };
         let status = status.map_err(|error| match complaint {

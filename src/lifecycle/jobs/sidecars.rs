@@ -14,7 +14,7 @@ use crate::session::settings::{excerpt, suggest};
 pub const ANNOTATION: &str = "drainkeeper.io/sidecars";
 
 const MAX_BYTES: usize = 4096;
-/// Naming one is no slip in a pod that lacks it: it may not have been injected yet.
+/// The annotation may name these containers even if the pod lacks them, since they may not have been injected yet.
 const INJECTED: [&str; 3] = ["istio-proxy", "linkerd-proxy", "vault-agent"];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -34,8 +34,8 @@ pub struct Endpoint {
     pub path: PathAndQuery,
 }
 
-/// The regular containers that are sidecars, and what is wrong with the annotation. In a pod that would be left with
-/// no work, there are none.
+/// Returns the regular containers that are sidecars, and any problems with the annotation. If every container would
+/// count as a sidecar, none does.
 pub fn find(pod: &Value) -> (Vec<Sidecar>, Vec<String>) {
     let (declared, mut problems) = declared(pod);
     let identify = |container: &Value| {
@@ -105,7 +105,8 @@ fn known(pod: &Value, container: &Value) -> Option<(Endpoint, &'static str)> {
     Some((Endpoint { method: Method::POST, port, path: PathAndQuery::from_static(path) }, fix))
 }
 
-/// Nothing injects it, so its name is the user's. A script that runs in its image may be the pod's work.
+/// Recognises the Cloud SQL proxy by its name, or by its command or else its image, since users name it as they like.
+/// The command takes precedence because a script that runs in the proxy's image may be the pod's work.
 fn is_cloud_sql_proxy(container: &Value) -> bool {
     let is_proxy = |path: &str| {
         let name = path.rsplit('/').next().and_then(|file| file.split([':', '@']).next()).unwrap_or_default();

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::sidecars::Sidecar;
 use crate::cluster::inject::raw::{list, name};
 
-/// The pods of Deployments, StatefulSets and DaemonSets have no other policy than `Always`.
+/// Whether the pod can finish. The pods of Deployments, StatefulSets and DaemonSets cannot: their policy is `Always`.
 pub fn runs_to_an_end(pod: &Value) -> bool {
     matches!(pod["spec"]["restartPolicy"].as_str(), Some("Never" | "OnFailure"))
 }
@@ -30,7 +30,7 @@ pub fn due(pod: &Value, mut sidecars: Vec<Sidecar>) -> Vec<Sidecar> {
 fn has_ended(pod: &Value, container: &Value) -> bool {
     let status = list(&pod["status"]["containerStatuses"]).iter().find(|status| name(status) == name(container));
     let Some(code) = status.and_then(|status| status["state"]["terminated"]["exitCode"].as_i64()) else { return false };
-    // Every action that a rule can have is a restart.
+    // Every action in `restartPolicyRules` is a restart, so only whether a rule matches is checked.
     let applies = |rule: &Value| {
         let listed = list(&rule["exitCodes"]["values"]).contains(&code.into());
         listed == (rule["exitCodes"]["operator"] == "In")

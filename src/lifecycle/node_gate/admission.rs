@@ -1,4 +1,4 @@
-//! The webhook that gates a node in the very write that would open it to pods. It never refuses one.
+//! The webhook that adds the gate's taint in the same write that would open a node to pods. It never refuses a write.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +25,7 @@ pub fn router(listed: Arc<Listed>) -> Router {
 }
 
 async fn admit(State(listed): State<Arc<Listed>>, Json(review): Json<Value>) -> Json<Value> {
-    // The watch may be behind, and the API server may be slow to answer. Either will do.
+    // Prefer a fresh read, since the watch may lag. Fall back on the watch if the API server is slow.
     let sets = match tokio::time::timeout(READ_TIMEOUT, listed.fresh()).await {
         Ok(Ok(sets)) => sets,
         _ => listed.cached().unwrap_or_default(),
@@ -43,7 +43,7 @@ pub fn gated(request: &Value, sets: &[Arc<Required>], now: Time) -> Option<Value
     let host = read("object")?;
     let mut awaited = host.awaited(sets, &[], now);
     if request["operation"] != "CREATE" {
-        // NodeRestriction would take the taint for the kubelet's doing, and refuse its write.
+        // Leave a kubelet's write alone: NodeRestriction would blame the kubelet for the taint, and refuse the write.
         if request["userInfo"]["groups"].as_array().is_some_and(|groups| groups.contains(&"system:nodes".into())) {
             return None;
         }

@@ -65,7 +65,7 @@ impl Controller {
         let (mut retries, mut told) = (Retries::default(), BTreeSet::new());
         loop {
             next_pass(&self.changed).await;
-            // Half a list would look like pods that are not ready.
+            // Wait until every watch has listed. Pods that are missing from a partial list would look unready.
             let Some(view) = self.view(&nodes, &pods) else { continue };
             self.correct(&view, &mut retries).await;
             told = self.warn(&view, &told, now());
@@ -87,7 +87,7 @@ impl Controller {
         if wrong.is_empty() {
             return;
         }
-        // The webhook may have gated a node for a DaemonSet that our watch has yet to show.
+        // Read the DaemonSets again: the webhook may have gated a node for one that our watch has not shown yet.
         let sets = match patiently(self.listed.fresh()).await {
             Ok(sets) => sets,
             Err(error) => {
@@ -124,7 +124,7 @@ impl Controller {
         (host, written.map(drop))
     }
 
-    /// Publishes each problem that is not among `told`, and returns those that there are now.
+    /// Publishes each problem that is not among `told`, and returns all current problems.
     fn warn(&self, view: &View, told: &BTreeSet<String>, now: Time) -> BTreeSet<String> {
         let mut problems = BTreeSet::new();
         let mut report = |object: ObjectReference, reason: &str, note: String| {

@@ -9,7 +9,7 @@ use crate::cluster::{Labels, name_of, selects};
 use crate::drain::model::Name;
 use crate::session::time::Time;
 
-/// Every node starts with some of these, and Kubernetes takes them off by itself.
+/// Prefixes of the temporary taints that a new node starts with, and that Kubernetes removes by itself.
 const PASSING_TAINTS: [&str; 2] = ["node.kubernetes.io/", "node.cloudprovider.kubernetes.io/"];
 
 #[derive(Debug, PartialEq)]
@@ -37,12 +37,12 @@ impl Required {
         })
     }
 
-    /// If not, its pod would wait for the gate and the gate for its pod.
+    /// Whether the DaemonSet's pods tolerate the gate's taint. If not, the pod and the gate would wait for each other.
     pub fn passes_gate(&self) -> bool {
         self.tolerates(&our_taint(None))
     }
 
-    /// Whether it wants a pod on `host`. A pod that is there already stays under a later `NoSchedule` taint.
+    /// Whether the DaemonSet wants a pod on `host`. A `NoSchedule` taint does not evict a pod that is already there.
     pub fn selects(&self, host: &Host, has_pod: bool) -> bool {
         let repels = |taint: &Taint| {
             (taint.effect == "NoExecute" || taint.effect == "NoSchedule" && !has_pod)

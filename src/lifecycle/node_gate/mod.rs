@@ -72,7 +72,7 @@ pub async fn start(options: &Options, context: &Context) -> anyhow::Result<Optio
     }))
 }
 
-/// The DaemonSets of the setting. One that does not exist is left out of what is read.
+/// The DaemonSets that `--node-gate-daemon-set` lists. Reads leave out any that does not exist.
 struct Listed {
     client: Client,
     caches: Vec<(Name, Cache<Required>)>,

@@ -14,7 +14,8 @@ use crate::cluster::Labels;
 use crate::session::settings::parse_bool;
 use crate::session::time::Time;
 
-/// A machine that takes over a node's name also takes over its pods, which say Ready until the new kubelet reports.
+/// How long a new node's inherited pods are not trusted to be Ready. A machine that takes over a node's name also takes
+/// over its pods, which keep their old status until the new kubelet reports.
 const INHERITED_STATUS_LASTS: Duration = Duration::from_secs(60);
 
 #[derive(Debug, PartialEq)]
@@ -41,13 +42,14 @@ impl From<&Node> for Host {
 }
 
 impl Host {
-    /// `None` if it is not gated. A taint that the node registered with has no time of its own.
+    /// `None` if the node is not gated. A taint that the node registered with has no time, so the node's creation is
+    /// used.
     pub fn gated_since(&self) -> Option<Time> {
         let taint = self.taints.iter().find(|taint| is_ours(taint))?;
         Some(taint.time_added.as_ref().map_or(self.created, |at| at.0.into()))
     }
 
-    /// The names of those of `sets` that should be ready here and are not. `daemons` are this node's.
+    /// The names of the DaemonSets in `sets` that should be ready on this node and are not. `daemons` are its pods.
     pub fn awaited(&self, sets: &[Arc<Required>], daemons: &[Arc<Daemon>], now: Time) -> Vec<String> {
         if self.labels.get(SWITCH).is_some_and(|value| parse_bool(value) == Ok(false)) {
             return Vec::new();
@@ -64,7 +66,8 @@ impl Host {
         sets.iter().filter(|set| is_awaited(set)).map(|set| set.name.to_string()).collect()
     }
 
-    /// A merge patch that gates the node for `awaited`, or opens it for none. `None` if it is so already.
+    /// A merge patch that gates the node for `awaited`, or opens it if `awaited` is empty. `None` if nothing would
+    /// change.
     pub fn patch(&self, awaited: &[String], now: Time) -> Option<Value> {
         let gated_by = (!awaited.is_empty()).then(|| awaited.join(", "));
         let is_gated = self.gated_since().is_some();

@@ -11,7 +11,7 @@ use crate::lifecycle::text::printable;
 use crate::session::time::Time;
 use crate::store::keeper::now;
 
-/// A node that has just joined is written to by many.
+/// How often a write is tried when it conflicts. Many controllers write to a node that has just joined.
 const ATTEMPTS: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,8 +43,8 @@ pub async fn remove_all(client: &Client) -> anyhow::Result<()> {
     result
 }
 
-/// Gates the node for what `awaited` says of it as it is now. If that took a write, returns the node as it was before,
-/// and what it waits for.
+/// Reads the node, and gates or opens it according to `awaited`. If that took a write, returns the node as it was
+/// before, and what it waits for.
 pub async fn write(
     client: &Client,
     name: &str,
@@ -57,7 +57,7 @@ pub async fn write(
         let host = Host::from(&node);
         let awaited = awaited(&host);
         let Some(mut patch) = host.patch(&awaited, now()) else { return Ok(None) };
-        // Taints are written as one list, so without this another's change to it could be undone.
+        // Taints are written as one list, so without this guard the patch could undo another writer's change.
         patch["metadata"]["resourceVersion"] = node.metadata.resource_version.into();
         match nodes.patch(name, &params, &Patch::Merge(patch)).await {
             Err(error) if is_status(&error, 409) && attempt < ATTEMPTS => attempt += 1,

@@ -1,4 +1,4 @@
-//! The webhook that refuses a bad condition to its author, and a replacement to a stopped owner.
+//! The webhook that rejects objects with an invalid condition, and new pods of a stopped owner.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,7 +38,8 @@ async fn admit(State(guard): State<Arc<Guard>>, Json(review): Json<Value>) -> Js
     }
 }
 
-/// Asks the API server and no cache: a replacement follows a stop, and a retry follows a resume, within milliseconds.
+/// Returns why the pod is refused, if its owner is stopped. It reads from the API server, because a cache would lag: an
+/// owner creates a pod within milliseconds of a stop or a resume.
 async fn stop_against(guard: &Guard, request: &Value) -> Option<String> {
     if request["kind"]["kind"] != "Pod" || request["operation"] != "CREATE" {
         return None;
@@ -76,7 +77,8 @@ pub async fn examine(library: &Library, request: &Value) -> Result<Vec<String>, 
     let mut warnings = Vec::new();
     if let Err(problem) = library.find(&text).await {
         let problem = format!("{subject}: {field}: {CONDITION}: {problem}");
-        // A name can leave the chart while templates still have it. That must not cost them their pods or their updates.
+        // A named condition can be removed from the chart while templates still use it. So refuse only a new or changed
+        // condition on an object that has no owner, and let existing workloads keep their pods and updates.
         if owner.is_none() && annotation(&request["oldObject"], CONDITION).as_ref() != Some(&text) {
             return Err(problem);
         }

@@ -1,6 +1,6 @@
 //! Checks a parsed condition's names, types and cost, none of which the CEL interpreter does.
 //!
-//! No operation that passes makes a value larger than its inputs, so counting steps bounds both time and memory.
+//! No accepted operation makes a value larger than its inputs, so counting steps bounds both time and memory.
 
 use cel::common::ast::{CallExpr, ComprehensionExpr, Expr, IdedExpr, LiteralValue};
 
@@ -9,9 +9,9 @@ use crate::session::settings::{excerpt, suggest};
 
 const MAX_STEPS: u64 = 20_000;
 const MAX_LIST_ITEMS: usize = 64;
-/// What a pass over a message is charged.
+/// The cost, in steps, of scanning one string.
 const TEXT_STEPS: u64 = 10;
-/// The name that macros give to what they have gathered so far. A user cannot write it.
+/// The name of the accumulator in CEL's macros. A user cannot write it.
 const GATHERED: &str = "@result";
 
 const FIELDS: [(&str, Item); 7] = [
@@ -57,15 +57,15 @@ enum Item {
 #[derive(Clone, Copy, PartialEq)]
 enum Type {
     One(Item),
-    /// Of at most this many items. An empty one has no type.
+    /// A list's item type and greatest length. An empty list has no item type.
     List(Option<Item>, u64),
 }
 
-/// What a condition that passed uses.
+/// What a valid condition uses.
 #[derive(Default)]
 pub struct Checked<'a> {
     pub reads_failures: bool,
-    /// Only running them shows whether these are well formed.
+    /// The regular expressions and durations, which the caller must evaluate to learn whether they are well formed.
     pub patterns: Vec<&'a str>,
     pub durations: Vec<&'a str>,
 }
@@ -151,7 +151,7 @@ impl<'a> Checker<'a> {
         self.times = outside.saturating_mul(length);
         self.type_of(&macro_.loop_cond)?;
         let result = match self.type_of(&macro_.loop_step)? {
-            // Each turn may copy the list so far.
+            // Each iteration may copy the list that has been built so far.
             Type::List(item, _) => self.charge(length).map(|()| Type::List(item, length)),
             Type::One(_) => Ok(Type::One(Item::Bool)),
         };
@@ -279,7 +279,7 @@ fn pattern_size(pattern: &str) -> Option<u64> {
     let (mut chars, mut brackets) = (pattern.chars(), 0u32);
     while let Some(c) = chars.next() {
         let rest = chars.as_str();
-        // Comments, which RE2 does not have, could hide what a count applies to.
+        // The flag `x` allows comments, which RE2 does not have, and which could hide what a count applies to.
         let flags = rest.strip_prefix('?').filter(|_| c == '(').unwrap_or_default();
         if flags.chars().take_while(|flag| "imsRUux-".contains(*flag)).any(|flag| flag == 'x') {
             return None;
@@ -304,7 +304,7 @@ fn pattern_size(pattern: &str) -> Option<u64> {
             c if c.is_ascii() => 1,
             _ => CLASS,
         };
-        // A class is one thing to repeat, and so is a thing with its quantifier.
+        // `last` is the size of what a following count would repeat: a whole class, or an item with its quantifier.
         last = if brackets > 0 || "*+? ".contains(c) { last.saturating_add(added) } else { added };
         size = size.saturating_add(added);
         brackets = match c {

@@ -1,4 +1,4 @@
-//! A `restart-unless` condition: compiled within limits, and asked about a failure.
+//! A `restart-unless` condition, which is compiled within limits and evaluated against a failure.
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
@@ -41,7 +41,7 @@ impl Condition {
         apart(move || Self::parse(&source)).await
     }
 
-    /// The first of `failures` that it holds for. `history` has those and the earlier ones, of all containers.
+    /// Returns the first of `failures` that matches. `history` has those and the earlier failures of all containers.
     pub async fn first_match(
         self: Arc<Self>,
         failures: Vec<Failure>,
@@ -124,7 +124,7 @@ fn apply(program: &Program, text: &str) -> cel::ResolveResult {
     program.execute(&context)
 }
 
-/// Runs `work` on a thread of its own, where a user's condition can hold up no request and a panic ends nothing else.
+/// Runs `work` on its own thread, so that a user's condition cannot delay a request, and a panic affects nothing else.
 async fn apart<T: Send + 'static>(work: impl FnOnce() -> Result<T, String> + Send + 'static) -> Result<T, String> {
     static TURNS: Semaphore = Semaphore::const_new(4);
     let (turn, (sender, result)) = (TURNS.acquire().await, oneshot::channel());

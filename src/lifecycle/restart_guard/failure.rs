@@ -1,4 +1,4 @@
-//! What a guarded pod's status says has gone wrong, and what is remembered of it.
+//! The failures that a guarded pod's status shows, and the history that is kept of them.
 
 use std::time::Duration;
 
@@ -19,8 +19,9 @@ use crate::session::time::Time;
 pub const MAX_FAILURES: usize = 20;
 const MAX_MESSAGE_BYTES: usize = 4096;
 const MAX_REMEMBERED_MESSAGE_BYTES: usize = 256;
-/// The first restart comes at once, so a failure may only ever show beside a running container. Past this age, though,
-/// the container has recovered, and stopping it would do harm.
+/// How long a failure still counts after its container has restarted. The first restart is immediate, so the status may
+/// only ever show the failure beside a running container. After this time the container has recovered, and stopping it
+/// would do harm.
 const FRESH: Duration = Duration::from_secs(60);
 const NO_EXIT_CODE: i32 = -1;
 
@@ -34,9 +35,9 @@ pub struct Failure {
     pub message: String,
     pub exit_code: i32,
     pub signal: i32,
-    /// The restarts before it.
+    /// How often the container had restarted before this failure.
     pub restart_count: i32,
-    /// The kubelet gives none for a container that never started.
+    /// When the container ended. The kubelet gives no time for one that never started.
     pub time: Option<Time>,
     /// Whether the kubelet has yet to start the container again.
     #[serde(skip)]
@@ -79,11 +80,11 @@ impl Failing {
         let (annotations, status) = (pod.annotations(), pod.status.as_ref()?);
         let condition = annotations.get(CONDITION)?;
         let mut conditions = status.conditions.iter().flatten();
-        // A delete, an eviction or a deadline kills containers too.
+        // A delete, an eviction or a deadline kills containers too, and those exits are not failures.
         let is_ending = pod.metadata.deletion_timestamp.is_some()
             || status.reason.as_ref().is_some_and(|reason| !reason.is_empty())
             || conditions.any(|it| it.type_ == "DisruptionTarget" && it.status == "True");
-        // The cause alone could have come with a copy of a stopped pod.
+        // Check the deadline too, since a copy of a stopped pod may carry the annotation.
         let is_stopped = annotations.contains_key(CAUSE) && pod.spec.as_ref()?.active_deadline_seconds == Some(1);
         let failures = failures(pod).filter(|failures| !failures.is_empty() && !is_ending && !is_stopped)?;
         let (owner, created) = (controller_of(&pod.metadata), pod.creation_timestamp()?.0.into());
@@ -94,7 +95,7 @@ impl Failing {
             reference: pod.object_ref(&()),
             created,
             condition: condition.clone(),
-            // A value that cannot be read was still meant to hold the guard back.
+            // An invalid value counts as true, since its author probably wanted a dry run.
             dry_run: annotations.get(DRY_RUN).is_some_and(|value| parse_bool(value) != Ok(false)),
             revision: owner.as_ref().and_then(Kind::of).map(|kind| kind.revision(pod.labels())).unwrap_or_default(),
             owner,
@@ -103,7 +104,7 @@ impl Failing {
         })
     }
 
-    /// What was remembered and what the status shows now: each container's latest, oldest first.
+    /// Merges the remembered failures with those in the status. Returns each container's latest ones, oldest first.
     pub fn history(&self, now: Time) -> Vec<Failure> {
         let mut all = self.remembered.clone();
         for failure in &self.failures {
@@ -193,7 +194,7 @@ fn of_container(status: &ContainerStatus, forever: bool) -> Vec<Failure> {
         }
         let message = start_of(waiting.message.as_deref().unwrap_or_default(), MAX_MESSAGE_BYTES);
         Some(match &last {
-            // One failure, under the kubelet's name for it.
+            // Both states describe the same failure, so report it with the waiting state's reason and message.
             Some(last) if reason == "RunContainerError" && last.reason == "StartError" => {
                 Failure { reason, message, ..last.clone() }
             }

@@ -11,9 +11,10 @@ use crate::session::settings::{excerpt, suggest};
 
 const SECURITY_DENIAL: &str = "security-denial";
 const START_ERRORS: &str = "['CreateContainerError', 'RunContainerError', 'StartError', 'ContainerCannotRun']";
-/// The word itself, and not part of a path or a name.
+/// Matches the word "policy" on its own, and not as part of a path or a name.
 const POLICY: &str = r"(?i)(^|[^a-z0-9_/.-])polic(y|ies)($|[^a-z0-9_/-])";
-/// "Denied" and "refused" need an agent or an object, which "permission denied" and "connection refused" lack.
+/// Matches words that say that something was blocked. "Denied" and "refused" count only with who refused or what was
+/// refused, so "permission denied" and "connection refused" do not match.
 const VERDICT: &str = concat!(
     r"(?i)(^|[^a-z0-9_-])(",
     r"(block(ed|s)|reject(ed|s)|denies|forbid(den|s)|prohibit(ed|s)|prevent(ed|s)|violat(ed|es|ion)|(not |dis)allowed)($|[^a-z0-9_/-])",
@@ -26,7 +27,7 @@ type Compiled = Result<Arc<Condition>, String>;
 
 pub struct Library {
     named: BTreeMap<String, Arc<Condition>>,
-    /// Every pod of a template has the same text.
+    /// Compiled conditions by their text, which all pods of a template share.
     compiled: Mutex<HashMap<String, Arc<Condition>>>,
 }
 

@@ -1,4 +1,5 @@
-//! Restart always, unless a condition holds. Then the pod is failed, and its owner gets no other from that template.
+//! The restart guard lets a pod restart until a failure matches its condition. Then the guard fails the pod, and
+//! refuses its owner any more pods from the same template.
 
 mod admission;
 mod check;
@@ -32,7 +33,7 @@ use crate::session::settings::parse_bool;
 /// The user's annotations on a pod.
 const CONDITION: &str = "drainkeeper.io/restart-unless";
 const DRY_RUN: &str = "drainkeeper.io/restart-dry-run";
-/// Ours: its recent failures, and why it was failed.
+/// The guard's annotations on a pod: its recent failures, and why the guard failed it.
 const HISTORY: &str = "drainkeeper.io/failures";
 const CAUSE: &str = "drainkeeper.io/stopped-because";
 /// The label on a stopped owner, and what its annotations start with.
@@ -85,7 +86,7 @@ struct Guard {
 }
 
 impl Guard {
-    /// An Event on each of `objects`, and a line in the log.
+    /// Publishes an Event on each of `objects`, and logs one line.
     fn tell(&self, objects: Vec<ObjectReference>, kind: EventType, reason: &str, note: &str) {
         if let Some(top) = objects.last() {
             tracing::info!(namespace = top.namespace, kind = top.kind, name = top.name, "{reason}: {note}");

@@ -1,7 +1,8 @@
 //! The controller that makes a guarded pod, and the record of a stop that it carries.
 //!
-//! A stop is a label, by which stopped owners are found, and an annotation whose key names the template. So a changed
-//! template has no stop, and neither has a ReplicaSet to which its Deployment has only copied an annotation.
+//! A stop is recorded as a label, by which stopped owners are found, and an annotation whose key is a hash of the
+//! template. So a stop does not apply to a changed template. Nor does it apply to a ReplicaSet that lacks the label and
+//! only got the annotation as a copy from its Deployment.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -67,7 +68,7 @@ pub struct Stop {
     pub since: Time,
     pub pod: String,
     pub cause: String,
-    /// How often pods have got past the webhook since, and when the last of them were failed.
+    /// How many rounds of pods have got past the webhook since the stop, and when the last round was failed.
     pub rounds: u32,
     pub last_round: Time,
 }
@@ -95,7 +96,7 @@ pub struct Owner {
     pub uid: String,
     pub version: String,
     pub parent: Option<OwnerReference>,
-    /// Its Deployment's count of rollouts, once it wants no pod.
+    /// The owner's `ROLLOUT` annotation, if the owner is scaled to zero.
     pub idle_at_rollout: Option<String>,
     template: u64,
     /// The revisions that it may still make pods of.
@@ -105,7 +106,7 @@ pub struct Owner {
 }
 
 impl Owner {
-    /// `None` for one that is being deleted, and so makes no more pods.
+    /// `None` for an owner that is being deleted, and so makes no more pods.
     pub fn read(kind: Kind, object: &DynamicObject) -> Option<Self> {
         let (annotations, status) = (object.annotations(), &object.data["status"]);
         let revisions = match kind {
@@ -139,16 +140,17 @@ impl Owner {
         self.revisions.iter().find_map(|revision| self.stop_of(revision))
     }
 
-    /// For a pod of `revision` that was made at `created`. `first` is the stop to record if there is none.
+    /// Decides what must happen before failing a pod of `revision` that was made at `created`. `first` is the stop to
+    /// record if the owner has none yet.
     pub fn before_failing(&self, revision: &str, created: Time, first: Stop) -> Step {
         let now = first.since;
         let stop = match self.stop_of(revision) {
-            // Its replacement will be of another template.
+            // The pod's replacement will come from another template, so no stop is needed.
             _ if !self.revisions.iter().any(|made| made == revision) => return Step::Nothing,
             None => first,
             Some(stop) if created <= stop.last_round => return Step::Nothing,
-            // The webhook was not asked about this pod, and may not be about the next. Failing each at once would be
-            // the very churn that the stop is there to prevent.
+            // This pod bypassed the webhook, and its replacement may too. Failing each one at once would cause the
+            // churn that the stop exists to prevent, so back off.
             Some(stop) => {
                 let pause = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(stop.rounds) - 1).min(LONGEST_PAUSE);
                 if now < stop.last_round + pause {
@@ -164,7 +166,8 @@ impl Owner {
         )
     }
 
-    /// A merge patch that removes every stop. Being a change, it also has the owner try at once, whatever its backoff.
+    /// A merge patch that removes every stop. Like any change, it also makes the owner retry at once, despite its
+    /// backoff.
     pub fn lift(&self) -> Value {
         json!({ "metadata": { "uid": self.uid, "labels": { STOPPED: null }, "annotations": self.nulls(|_| true) } })
     }

@@ -1,4 +1,4 @@
-//! Puts each new failure to its pod's condition, and stops the pod when that holds.
+//! Evaluates a pod's condition on each new failure, and stops the pod when the condition is true.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -26,9 +26,9 @@ const PODS_AT_ONCE: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Outcome {
-    /// To be judged again at its next failure.
+    /// The pod restarts, and is judged again at its next failure.
     Restarts,
-    /// The same, and an Event has said that its condition is bad.
+    /// Like `Restarts`, but an Event has already reported that the pod's condition is invalid.
     BadCondition,
     /// There is no more to do or say unless its annotations change.
     Settled,
@@ -85,7 +85,7 @@ async fn judge(guard: &Guard, pod: &Failing, was_told: bool) -> anyhow::Result<O
     if let Ok(Some(failure)) = &verdict {
         return stop(guard, pod, failure).await;
     }
-    // The kubelet keeps only a container's last end.
+    // Save the history on the pod, since the kubelet keeps only a container's last termination.
     if found.is_ok_and(|condition| condition.reads_failures) && history != pod.remembered {
         patch(guard, pod, json!({ "metadata": { "annotations": { HISTORY: json!(history).to_string() } } })).await?;
     }
@@ -125,7 +125,7 @@ async fn stop(guard: &Guard, pod: &Failing, failure: &Failure) -> anyhow::Result
         guard.tell(objects, Normal, "WouldStop", &format!("Dry run: pod {} would be stopped: {cause}", pod.name.name));
         return Ok(Outcome::Settled);
     }
-    // The owner first: it replaces a failed pod within milliseconds.
+    // Record the stop on the owner first, since the owner replaces a failed pod within milliseconds.
     if let Some(owner) = &owner {
         let first =
             Stop { since: now(), pod: pod.name.name.clone(), cause: cause.clone(), rounds: 0, last_round: now() };
@@ -135,7 +135,7 @@ async fn stop(guard: &Guard, pod: &Failing, failure: &Failure) -> anyhow::Result
             Step::WaitUntil(time) => return Ok(Outcome::WaitsUntil(time)),
         }
     }
-    // A deadline is the one change to a running pod on which the kubelet ends it and keeps the object.
+    // Setting a deadline is the only change that makes the kubelet end a running pod while the object stays.
     patch(
         guard,
         pod,
@@ -148,7 +148,7 @@ async fn stop(guard: &Guard, pod: &Failing, failure: &Failure) -> anyhow::Result
 }
 
 async fn patch(guard: &Guard, pod: &Failing, mut patch: Value) -> anyhow::Result<()> {
-    // A StatefulSet reuses names.
+    // Guard the patch with the UID, since a StatefulSet reuses pod names.
     patch["metadata"]["uid"] = pod.uid.as_str().into();
     let pods = Api::namespaced_with(guard.client.clone(), &pod.name.namespace, &objects::Kind::Pod.resource());
     workloads::merge(&pods, &pod.name.name, &patch).await

@@ -1,4 +1,5 @@
-//! Follows stopped owners: says so on their top-level owners, and clears a stop whose template has been replaced.
+//! Watches stopped owners. It reports each stop in Events up to the top-level owner, and clears a stop whose template
+//! has been replaced.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,13 +19,14 @@ use crate::store::keeper::now;
 
 /// By default Events last an hour, and a stop may last longer.
 const REMIND_AFTER: Duration = Duration::from_secs(45 * 60);
-/// A Deployment that wants no pods can change its template with no change to the stopped ReplicaSet.
+/// Stops are also rechecked on a timer, since a Deployment that is scaled to zero can change its template without
+/// changing the stopped ReplicaSet.
 const RECHECK_AFTER: Duration = Duration::from_secs(60);
 
 struct Followed {
     owner: Arc<Owner>,
     checked: Time,
-    /// When the stop that began at the first time was last announced.
+    /// When the announced stop began, and when it was last announced.
     told: Option<(Time, Time)>,
 }
 
@@ -63,7 +65,7 @@ async fn keep(guard: Arc<Guard>, caches: [Cache<Owner>; 5], changed: Arc<Notify>
             }
             followed.insert(owner.uid.clone(), entry);
         }
-        // One that has left the watch was either resumed or deleted.
+        // An owner that has left the watch was either resumed or deleted.
         for Followed { owner, .. } in before.into_values().filter(|entry| entry.told.is_some()) {
             if let Ok(Some(owner)) = workloads::read(&guard.client, &owner.name.namespace, &owner.as_reference()).await
             {
@@ -84,7 +86,7 @@ async fn review(guard: &Guard, owner: &Owner, told: &mut Option<(Time, Time)>) -
     };
     let Some(stop) = owner.stop().filter(|_| !is_superseded) else {
         let mut lift = owner.lift();
-        // A pod of the new template may have stopped it since.
+        // Guard the patch, since a pod of the new template may have stopped the owner after we read it.
         lift["metadata"]["resourceVersion"] = owner.version.as_str().into();
         return workloads::patch(&guard.client, owner, &lift).await;
     };

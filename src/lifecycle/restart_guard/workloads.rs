@@ -40,7 +40,7 @@ pub struct StoppedWorkload {
     pub why: String,
 }
 
-/// In one namespace, or in all.
+/// Lists the stopped workloads of `namespace`, or of all namespaces.
 pub async fn stopped_workloads(client: &Client, namespace: Option<&str>) -> anyhow::Result<Vec<StoppedWorkload>> {
     let (owners, listed) = marked(client, namespace).await;
     listed.map(|()| describe(&owners))
@@ -55,7 +55,7 @@ pub async fn resume(client: &Client, namespace: &str, workload: &str) -> anyhow:
     let (owners, listed) = marked(client, Some(&namespace)).await;
     let chosen = match choose(&owners, workload) {
         Ok(chosen) => chosen,
-        // It may be of a kind that could not be listed.
+        // The workload may be of a kind that could not be listed, so report that error first.
         Err(problem) => return listed.and(Err(anyhow!("namespace {namespace}: {problem}"))),
     };
     for owner in &chosen {
@@ -138,7 +138,7 @@ pub async fn patch(client: &Client, owner: &Owner, patch: &Value) -> anyhow::Res
     merge(&api(client, owner.kind, Some(&owner.name.namespace)), &owner.name.name, patch).await
 }
 
-/// Success, also if the object has gone or is no longer the one that the patch names: the watch then shows what is.
+/// Applies a merge patch. A missing object or a conflict counts as success, since the watch will show the new state.
 pub async fn merge(api: &Api<DynamicObject>, name: &str, patch: &Value) -> anyhow::Result<()> {
     let params = PatchParams { field_manager: Some(US.into()), ..Default::default() };
     let write = async {

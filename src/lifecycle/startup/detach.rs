@@ -10,7 +10,7 @@ use crate::cluster::inject::mesh::{Mesh, sidecar_proxy};
 use crate::cluster::inject::raw::{all_containers_mut, list, name, port_number, text, texts};
 use crate::cluster::plan::{Check, HOOK_BINARY, LONGEST_SILENCE, PostStart, Probe};
 
-/// For the hook to start in, on a busy node.
+/// Extra time in the probe's timeout, for the hook to start on a busy node.
 const SLACK: Duration = Duration::from_secs(30);
 
 pub fn is_detached(container: &Value) -> bool {
@@ -19,7 +19,7 @@ pub fn is_detached(container: &Value) -> bool {
 
 /// Returns whether any container now needs the hook.
 pub fn apply(pod: &mut Value, timeout: Duration) -> bool {
-    // A sidecar proxy's postStart is the mesh's, and is there to block.
+    // Leave a sidecar proxy's postStart alone: the mesh added it, and it is meant to block.
     let is_gateway = sidecar_proxy(pod).is_none() && list(&pod["spec"]["containers"]).len() == 1;
     let mut any = false;
     for container in all_containers_mut(pod).filter(|container| is_gateway || Mesh::of(container).is_none()) {
@@ -33,8 +33,8 @@ fn detach(container: &mut Value, timeout: Duration) -> Option<()> {
     let hook = argument(&PostStart { container: name(container).into(), handler, timeout });
     let mut command = vec![HOOK_BINARY.to_owned(), "post-start-probe".into(), hook.clone()];
     let mut patience = LONGEST_SILENCE + SLACK;
-    // A startup probe holds off the other probes, as the postStart did, and costs nothing once it has passed. The
-    // container's own cannot be shared, since it must still be able to fail.
+    // Prefer a startup probe: it delays the other probes, as the postStart did, and costs nothing once it has passed.
+    // If the container has its own, use the readiness probe, since that startup probe must still be able to fail.
     let (field, mut probe) = match (&container["startupProbe"], &container["readinessProbe"]) {
         (Value::Null, _) => ("startupProbe", json!({ "periodSeconds": 1, "failureThreshold": i32::MAX })),
         (_, Value::Null) => ("readinessProbe", json!({})),

@@ -62,7 +62,7 @@ struct Editor {
 }
 
 impl Editor {
-    /// The pod as its annotations want it, and what could not be done. A second pass changes nothing.
+    /// Returns the pod with its annotations applied, and what could not be applied. A second pass changes nothing.
     fn edit(&self, pod: &Value) -> (Value, Vec<String>) {
         let ((settings, mut problems), mut pod) = (Settings::read(pod), pod.clone());
         if !settings.waits() && !settings.detach {

@@ -1,5 +1,5 @@
-//! Says on a new pod which of its annotations have no effect. The webhook's warnings go to whoever made the pod, which is
-//! seldom a person.
+//! Publishes an Event on a new pod whose annotations have no effect. The webhook's warnings are not enough, since they
+//! go to the pod's creator, which is usually a controller.
 
 use std::collections::HashSet;
 use std::sync::Arc;

@@ -21,14 +21,14 @@ const MAX_BYTES: usize = 4096;
 #[derive(Debug, PartialEq)]
 pub struct Settings {
     pub proxy: bool,
-    /// All but the proxy, whose address only the injected pod can tell.
+    /// Every target except the proxy, whose address is known only once it has been injected.
     pub targets: Vec<Target>,
     pub timeout: Duration,
     pub detach: bool,
 }
 
 impl Settings {
-    /// What is wrong is left out, and returned with its cause and fix.
+    /// Reads the annotations. An invalid value is skipped, and returned as a message with its cause and fix.
     pub fn read(pod: &Value) -> (Self, Vec<String>) {
         let mut settings = Self { proxy: false, targets: Vec::new(), timeout: DEFAULT_TIMEOUT, detach: false };
         let mut problems = Vec::new();
@@ -101,7 +101,7 @@ fn tcp(text: &str) -> Option<Target> {
 fn url(text: &str) -> Option<Target> {
     let url: Uri = text.parse().ok()?;
     let (authority, host) = (url.authority()?.as_str(), url.host()?);
-    // Uri takes a port that is no number for none.
+    // `Uri` treats a non-numeric port as no port, so compare the whole authority.
     let plain =
         authority == host || url.port_u16().is_some_and(|port| port > 0 && authority == format!("{host}:{port}"));
     self::host(host).filter(|_| plain && url.scheme().is_some()).map(|_| Target::Url(url.to_string()))

@@ -15,7 +15,7 @@ pub fn is_wait(container: &Value) -> bool {
     [WAIT_CONTAINER, WAIT_PROXY_CONTAINER].contains(&name(container))
 }
 
-/// Leaves their place to [`native::arrange`].
+/// Adds the init containers that wait. [`native::arrange`] puts them in order afterwards.
 pub fn apply(pod: &mut Value, settings: &Settings, image: &HookImage, native_sidecars: bool) -> Result<(), String> {
     if let Some(inits) = pod["spec"].get_mut("initContainers").and_then(Value::as_array_mut) {
         inits.retain(|container| !is_wait(container));
@@ -34,7 +34,8 @@ pub fn apply(pod: &mut Value, settings: &Settings, image: &HookImage, native_sid
             native::convert(pod, std::slice::from_ref(&proxy));
         }
         all_containers_mut(pod).filter(|container| name(container) == proxy).for_each(unblock);
-        // Later sidecars may be targets themselves, and have relied on the probe that was just taken away.
+        // If native sidecars follow the proxy, wait for the proxy in a separate container before them. They relied on
+        // the probe that `unblock` removed, and the main wait must come after them, since they may be its targets.
         native::arrange(pod);
         let mut later = list(&pod["spec"]["initContainers"]).iter().skip_while(|it| name(it) != proxy).skip(1);
         waits[usize::from(!later.any(is_native))].1.insert(0, ready);
@@ -60,8 +61,8 @@ fn ready_url(mesh: Mesh, proxy: &Value) -> String {
     format!("http://localhost:{port}/{}", path.trim_start_matches('/'))
 }
 
-/// Takes away the mesh's own ways of waiting for its proxy. They would keep the wait from starting, so that it could
-/// neither say why nor time out, and they end by killing the proxy.
+/// Removes the mesh's own waits for its proxy: the postStart and the startup probe. They would keep our wait from
+/// starting, so it could neither report the cause nor time out. They also kill the proxy when they give up.
 fn unblock(proxy: &mut Value) {
     let command = texts(&proxy["lifecycle"]["postStart"]["exec"]["command"]);
     let waits = match command.iter().map(String::as_str).collect::<Vec<_>>()[..] {

@@ -31,7 +31,7 @@ fn read(containers: Value, patch: Value) -> Option<Failing> {
     Failing::read(&from_value(pod).unwrap())
 }
 
-/// Reason, exit code, signal and restart count of those that are judged at second 100.
+/// The reason, exit code, signal and restart count of each failure that still counts at second 100.
 fn judged(containers: Value, patch: Value) -> Vec<String> {
     let failures = read(containers, patch).map(|pod| pod.failures).unwrap_or_default();
     let current = failures.iter().filter(|failure| failure.is_current(at(100)));
@@ -94,7 +94,8 @@ fn work_that_has_ended_well_is_no_failure() {
     assert!(judged(status(ended("StartError", 128, 1), json!({})), failed()).is_empty());
 }
 
-/// Plays ends through the pod's annotation, each shown three times as the kubelet does. Says at which it first held.
+/// Replays `ends` through the pod's annotation, showing each three times as the kubelet does. Returns the first one at
+/// which the condition matched.
 async fn first_stop(ends: &[(&str, u64)]) -> Option<usize> {
     let (condition, mut history, mut last) =
         (library().await.find("oom-loop").await.unwrap(), String::new(), json!({}));
