@@ -119,7 +119,8 @@ impl Interceptor for Bearer {
     }
 }
 
-/// The coordinator's pods. Its webhook names their namespace, which spares the caller a right to list all pods.
+/// Lists the coordinator's pods. Their namespace is read from the webhook configuration, so the caller needs no right
+/// to list pods in all namespaces.
 async fn coordinators(client: &kube::Client) -> anyhow::Result<Vec<PodInfo>> {
     let find = async {
         let webhooks = Api::<MutatingWebhookConfiguration>::all(client.clone()).get_opt(US).await?;
@@ -145,7 +146,8 @@ async fn direct(server: &str) -> anyhow::Result<Channel> {
     channel.with_context(|| format!("no coordinator answers at {server}; start `drainkeeper serve`, or give --server"))
 }
 
-/// A port-forward works with every kind of kubeconfig, and Kubernetes decides who may open one.
+/// Connects through a port-forward, which works with every kind of kubeconfig and lets Kubernetes decide who may
+/// connect.
 async fn through_cluster(client: kube::Client) -> anyhow::Result<Channel> {
     let pod = coordinators(&client).await?.into_iter().find(|pod| pod.ready && pod.deletion.is_none());
     let name = pod
@@ -172,7 +174,8 @@ fn endpoint(authority: &str) -> anyhow::Result<Endpoint> {
         .keep_alive_timeout(TIMEOUT))
 }
 
-/// The API's own errors are whole sentences. Any other comes from the way there.
+/// Turns a status into an error for the user. The API's own errors are whole sentences, and are shown as they are. Any
+/// other status is a failure to reach the coordinator.
 pub fn explain(status: Status) -> anyhow::Error {
     match status.code() {
         Code::NotFound

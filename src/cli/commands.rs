@@ -118,13 +118,13 @@ struct Watch {
     connection: Connection,
     filter: ListDrainsRequest,
     stream: Option<Streaming<ListDrainsResponse>>,
-    /// The faults that have been printed, and still last.
+    /// The current faults, which have already been printed.
     faults: Vec<Fault>,
 }
 
 enum Seen {
     Drains(Vec<Drain>),
-    /// A second has passed.
+    /// Nothing has changed for a second, or the watch has just reconnected.
     Nothing,
     Outage,
 }

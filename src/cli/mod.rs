@@ -130,7 +130,7 @@ struct View {
 }
 
 impl View {
-    /// Empty for all.
+    /// The namespace to show, or empty for all namespaces.
     fn namespace(&self) -> String {
         self.namespace.as_deref().filter(|_| !self.all_namespaces).unwrap_or_default().trim().into()
     }
@@ -228,7 +228,7 @@ async fn uninstall(client: &kube::Client, parts: &[Part]) -> anyhow::Result<()> 
             Part::NodeGate => crate::lifecycle::node_gate::remove_all(client).await,
             Part::RestartGuard => crate::lifecycle::restart_guard::remove_all(client).await,
             Part::Drains => {
-                // Nothing that goes wrong with the warning stops the removal.
+                // The removal goes ahead even if the warning about cut drains fails.
                 match crate::cluster::uninstall::announce_cut_drains(client).await {
                     Ok(lines) => lines.iter().for_each(|line| eprintln!("{line}")),
                     Err(error) => eprintln!("drainkeeper: cannot tell which drains this cuts: {error:#}"),
@@ -240,7 +240,7 @@ async fn uninstall(client: &kube::Client, parts: &[Part]) -> anyhow::Result<()> 
     result
 }
 
-/// As with `| head`: the command stops, and has not failed.
+/// The reader closed standard output, as `| head` does. The command stops, and exits with success.
 #[derive(Debug, thiserror::Error)]
 #[error("standard output was closed")]
 struct ReaderGone;

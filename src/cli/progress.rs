@@ -17,7 +17,7 @@ pub struct Progress {
     /// By pod UID.
     shown: HashMap<String, (Drain, Option<ProgressBar>)>,
     has_spoken: bool,
-    /// The line that says so while no pod is draining.
+    /// The line that is shown while no pod is draining.
     idle: Option<ProgressBar>,
 }
 
@@ -62,7 +62,7 @@ impl Progress {
         Ok(())
     }
 
-    /// A line that stays, above the bars.
+    /// Prints a permanent line above the bars.
     pub fn note(&self, line: &str) -> anyhow::Result<()> {
         match &self.terminal {
             Some(terminal) => terminal.suspend(|| say(line)),
@@ -103,7 +103,8 @@ fn new_bar() -> ProgressBar {
     ProgressBar::new(1).with_style(style.progress_chars("=> "))
 }
 
-/// What is worth a new line. Under traffic, the expected end and the requests in flight never stand still.
+/// The parts of a drain whose change is worth a new line. The expected end is left out, and so are the requests in
+/// flight while there are sessions, since both change constantly under traffic.
 fn gist(drain: &Drain) -> (Phase, u32, u32, Vec<i32>) {
     use crate::server::proto::hold::Kind;
     let lasting = drain.holds.iter().filter(|hold| hold.kind() != Kind::InFlight).map(|hold| hold.kind);

@@ -57,7 +57,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         return say("No draining pod matches.");
     }
 
-    // Printed last, so that a reader who goes away cannot leave some of the pods held.
+    // Print only after all releases, so that a closed standard output cannot leave some of the pods held.
     let (mut lines, mut failed): (Vec<String>, u64) = (Vec::new(), 0);
     for drain in chosen {
         let request = PodRequest { namespace: drain.namespace.clone(), pod: drain.pod.clone(), ..Default::default() };
@@ -78,14 +78,14 @@ async fn release(client: &mut Client, request: PodRequest) -> anyhow::Result<Dra
     Ok(client.release_drain(request).await.map_err(explain)?.into_inner())
 }
 
-/// The API server reads the selector, so it means what it does to kubectl.
+/// Returns the UIDs of the matching pods. The API server evaluates the selector, so it means the same as in kubectl.
 async fn matching_uids(cluster: &kube::Client, drains: &[Drain], selector: &str) -> anyhow::Result<BTreeSet<String>> {
     let list = async |namespace: &str| {
         let pods: Api<Pod> = Api::namespaced(cluster.clone(), namespace);
         pods.list_metadata(&ListParams::default().labels(selector)).await
     };
     let namespaces: BTreeSet<&str> = drains.iter().map(|drain| drain.namespace.as_str()).collect();
-    // A mistyped selector is an error also while no pod drains.
+    // Have the API server check the selector even when no pod is draining, so that a typo is still an error.
     if namespaces.is_empty()
         && let Err(error) = list(cluster.default_namespace()).await
         && is_status(&error, 400)

@@ -1,4 +1,4 @@
-//! `drainkeeper resume`. It writes to the workload itself, so the caller's own rights decide, and it needs no coordinator.
+//! `drainkeeper resume`. It patches the workload directly, with the caller's own rights, and needs no coordinator.
 
 use super::client::Cluster;
 use super::say;

@@ -70,7 +70,7 @@ pub async fn run(view: View) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// These are read with the caller's own rights, which may not reach that far.
+/// Returns the list, or prints why it is missing. The lists are read with the caller's rights, which may be too few.
 fn or_say<T>(what: &str, listed: anyhow::Result<Vec<T>>) -> Vec<T> {
     listed.inspect_err(|error| eprintln!("drainkeeper: {what} are not shown: {error:#}")).unwrap_or_default()
 }

@@ -29,7 +29,7 @@ impl Backend {
         self.sessions.lock().len()
     }
 
-    /// Its sessions go with it.
+    /// Stops the backend, which loses its sessions.
     pub fn stop(&self) {
         self.server.abort();
         self.sessions.lock().clear();

@@ -30,7 +30,7 @@ const SESSIONS: usize = 200;
 pub async fn run() -> anyhow::Result<()> {
     let stop = interrupted()?;
     let dir = tempfile::Builder::new().prefix("drainkeeper-demo-").tempdir()?;
-    // Dropping the demo's future ends Envoy, and the rest of it lives in this process.
+    // No other cleanup is needed: dropping the demo's future ends Envoy, and everything else runs in this process.
     tokio::select! {
         biased;
         () = stop => bail!("interrupted"),

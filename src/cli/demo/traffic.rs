@@ -27,7 +27,8 @@ pub struct Tally {
 
 pub struct Traffic {
     caller: Caller,
-    /// Each gives the number of its requests, and whether all were answered in its session.
+    /// One task for each session. It returns how many requests it sent, and whether a backend knew the session each
+    /// time.
     sessions: JoinSet<(usize, bool)>,
 }
 

@@ -1,4 +1,5 @@
-//! Checks for ways to a service that lead past every proxy that would ask, or by rules that we do not follow.
+//! Checks for traffic that reaches a service without passing a proxy that asks the coordinator, or that is routed by
+//! rules that drainkeeper does not follow.
 
 use std::collections::BTreeSet;
 
@@ -79,7 +80,8 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
 }
 
 fn proxyless_callers(survey: &Survey, service: &ServiceInfo, findings: &mut Findings) {
-    // Both templates set this variable. Looking for it first spares reading every pod whole, for every Service.
+    // Both of Istio's proxyless templates set this variable. Testing it first avoids parsing every pod for every
+    // Service.
     let has_bootstrap = |container: &Value| items(&container["env"]).any(|it| it["name"] == "GRPC_XDS_BOOTSTRAP");
     let is_proxyless = |pod: &&Value| {
         containers(pod).any(has_bootstrap) && core::Pod::deserialize(*pod).is_ok_and(|pod| proxyless::is_running(&pod))
@@ -152,7 +154,7 @@ fn imports(sidecar: &Value, service: &Name) -> bool {
         let (namespace, host) = text(entry).split_once('/').unwrap_or_default();
         let in_namespace =
             namespace == "*" || namespace == service.namespace || (namespace == "." && own == service.namespace);
-        // The cluster's domain is taken on trust.
+        // The cluster's domain is assumed to match.
         let by_wildcard =
             |end: &str| end.split_once(".svc.").is_none_or(|(start, _)| full.ends_with(&format!("{start}.svc.")));
         in_namespace && host.strip_prefix('*').map_or(host.starts_with(&full), by_wildcard)

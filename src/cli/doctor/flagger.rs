@@ -32,7 +32,7 @@ fn check_canary(survey: &Survey, canary: &Value, findings: &mut Findings) {
     });
     let services: Vec<(&str, &Value)> = services.collect();
 
-    // Flagger may have taken the label off already, so any sign that it was meant counts.
+    // Flagger may have removed the label already, so look for it in the Canary and the pod template too.
     let template = survey.find("deployments", &target).map(|deployment| &deployment["spec"]["template"]["metadata"]);
     let mut places = services.iter().flat_map(|(role, service)| [&service["metadata"], &spec[role]]).chain(template);
     if !places.any(|metadata| is_labelled(&map(&metadata["labels"])) == Ok(true)) {

@@ -29,7 +29,7 @@ pub fn check(survey: &Survey, findings: &mut Findings) {
     let Some(coordinator) = survey.coordinators().next() else { return };
     let home = name_of(coordinator).namespace;
     let mut blocked: BTreeMap<_, Vec<String>> = BTreeMap::new();
-    // No policy applies to a pod on its node's network.
+    // NetworkPolicies do not apply to a pod on the host network.
     for pod in
         survey.all("pods").filter(|pod| pod["spec"]["hostNetwork"] != true && pod["status"]["phase"] == "Running")
     {

@@ -1,4 +1,5 @@
-//! Checks that the pods of a Service's next version will get the hook, though it selects them only after they are made.
+//! Checks that the pods of a Service's next version will get the hook, even if they are created before the Service
+//! selects them.
 
 use serde_json::Value;
 
@@ -23,7 +24,7 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
         return;
     }
     let (severity, by): (_, String) = match selector.keys().find(|key| VERSION_KEYS.contains(&key.as_str())) {
-        // It may never be switched.
+        // This is only a note, since the Service may never be switched to another version.
         Some(key) => (Note, key.clone()),
         None => match selector.keys().next() {
             Some(key) if selector.keys().all(|key| is_version_hash(key)) => (Warning, format!("{key} alone")),

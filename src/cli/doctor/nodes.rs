@@ -15,10 +15,10 @@ use crate::server::proto::Service;
 use crate::session::settings::Settings;
 use crate::session::time::{parse_duration, show_duration};
 
-/// For the evictions themselves, and for the kubelet to report the pod gone.
+/// Extra time for the evictions themselves, and for the kubelet to report that the pod has gone.
 const MARGIN: Duration = Duration::from_secs(60);
 
-/// A managed upgrade that fails if an evicted pod stays.
+/// A cloud's managed node upgrade, which fails if an evicted pod stays longer than `timeout`.
 struct Upgrade {
     /// The node label that names the group or pool.
     label: &'static str,
@@ -49,7 +49,7 @@ struct HeldPod<'a> {
     settings: &'a Settings,
     node_labels: &'a Value,
     own_grace: Duration,
-    /// Its own grace period and the longest drain.
+    /// The pod's own grace period plus the longest drain.
     whole_grace: Duration,
 }
 

@@ -26,7 +26,7 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
         pod["metadata"]["deletionTimestamp"].is_string()
             && !["Succeeded", "Failed"].contains(&text(&pod["status"]["phase"]))
     };
-    // The room that these take comes back by itself.
+    // Terminating pods are not counted, since their share of the quota will be freed anyway.
     let leaving: Vec<&Value> = survey.in_namespace("pods", &service.namespace).filter(is_leaving).collect();
 
     for quota in survey.in_namespace("resourcequotas", &service.namespace) {
@@ -59,7 +59,7 @@ fn shortfalls(quota: &Value, pods: &[&Value], leaving: &[&Value]) -> Vec<String>
     short.collect()
 }
 
-/// A scope that is not known here takes in no pod.
+/// Whether the quota applies to `pod`. An unknown scope matches no pod.
 fn is_in_scope(quota: &Value, pod: &Value) -> bool {
     let has = |scope: &str| match scope {
         "Terminating" => !pod["spec"]["activeDeadlineSeconds"].is_null(),

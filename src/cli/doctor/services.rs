@@ -16,10 +16,10 @@ use crate::server::proto::Service;
 use crate::session::settings::Settings;
 use crate::session::time::{parse_duration, show_duration};
 
-/// Fewer may all have been probes.
+/// How many requests without an id show that the `session` setting is wrong. Fewer might all have been probes.
 const ENOUGH_REQUESTS: u64 = 10;
 const AUTOSCALER_DEFAULT: Duration = Duration::from_secs(600);
-/// The longest notice that any of these clouds gives.
+/// The longest notice that any cloud in `SPOT_LABELS` gives before it reclaims a spot node.
 const SPOT_NOTICE: Duration = Duration::from_secs(120);
 const SPOT_LABELS: [(&str, &str); 5] = [
     ("karpenter.sh/capacity-type", "spot"),

@@ -33,16 +33,16 @@ const AUTOSCALER_STATUS: &str = "/api/v1/namespaces/kube-system/configmaps/clust
 #[derive(Default)]
 pub struct Survey {
     pub in_cluster: bool,
-    /// Empty for all.
+    /// The namespace to check, or empty for all namespaces.
     pub namespace: String,
-    /// As the coordinator sees them.
+    /// The services as the coordinator sees them.
     pub services: Vec<Service>,
-    /// Why it could not be asked.
+    /// Why the coordinator could not be asked, if it could not.
     pub no_coordinator: Option<String>,
     pub objects: BTreeMap<&'static str, Vec<Value>>,
     /// Kinds that could not be listed, and why.
     pub unread: BTreeMap<&'static str, String>,
-    /// cluster-autoscaler runs, though perhaps where its flags cannot be seen.
+    /// Whether cluster-autoscaler runs, even if its pod and flags are not visible.
     pub autoscaled: bool,
 }
 
@@ -126,7 +126,7 @@ async fn list(client: &Client, path: String) -> kube::Result<Vec<Value>> {
         )
         .to_string();
         for mut object in page["items"].as_array_mut().map(std::mem::take).unwrap_or_default() {
-            // Half of an object's size.
+            // Drop `managedFields`, which is about half of an object's size.
             object["metadata"]["managedFields"].take();
             objects.push(object);
         }

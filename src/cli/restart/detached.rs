@@ -13,13 +13,13 @@ use crate::drain::model::Name;
 
 /// A ReplicaSet replaces a pod that loses this label, and the pod's Services keep it.
 pub(super) const HASH_LABEL: &str = "pod-template-hash";
-/// Holds the hash that the pod had.
+/// The label that marks a detached pod. Its value is the pod's former `pod-template-hash`.
 pub(super) const DETACHED_LABEL: &str = "drainkeeper.io/detached";
 
-/// A merge patch, which fails if the pod has changed.
+/// The merge patch that detaches the pod. It fails if the pod has changed.
 ///
-/// The Deployment becomes an owner, though not the controller. The pod then goes with it, and Argo CD does not prune
-/// the pod as one that nothing owns.
+/// The Deployment becomes an owner, though not the controller. So the pod is deleted with the Deployment, and Argo CD
+/// does not prune it as an orphan.
 pub(super) fn patch(pod: &Pod, deployment: &Deployment) -> Value {
     let others = pod.owner_references().iter().filter(|owner| owner.controller != Some(true)).cloned();
     let hash: &str = pod.labels().get(HASH_LABEL).map_or("", String::as_str);
@@ -32,7 +32,7 @@ pub(super) fn patch(pod: &Pod, deployment: &Deployment) -> Value {
     })
 }
 
-/// A pod that only a restart, or its user, will delete.
+/// A detached pod, which stays until `drainkeeper restart` or the user deletes it.
 pub(in crate::cli) struct DetachedPod {
     pub name: Name,
     /// `None` if the Deployment was deleted and its pods were kept.
@@ -49,7 +49,8 @@ impl DetachedPod {
     }
 }
 
-/// Those in `namespace`, or in all if it is empty. A caller who may not list all gets those in `permitted`.
+/// Lists the detached pods in `namespace`, or in all namespaces if it is empty. A caller who may not list them all gets
+/// those of the namespaces in `permitted`.
 pub(in crate::cli) async fn list(
     client: &Client,
     namespace: &str,

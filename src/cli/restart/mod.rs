@@ -1,7 +1,8 @@
 //! `drainkeeper restart`: replaces a Deployment's pods that have no hook, and breaks no session.
 //!
 //! Nothing can hold such a pod once it is deleted, so it is drained first. Each pod is detached from its ReplicaSet,
-//! which makes a replacement. When that is ready the pod is drained, and when it is released it is deleted.
+//! which then makes a replacement. The old pod is drained once the replacement is ready, and deleted once it is
+//! released.
 //!
 //! The progress is kept on the pods, so another run resumes it. `snapshot` reads, `plan` decides, and this file acts.
 
@@ -39,7 +40,7 @@ use crate::store::keeper::now;
 const POLL: Duration = Duration::from_secs(1);
 /// A restart may take hours, so it outlasts an outage of the coordinator or the API server that is shorter than this.
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(120);
-/// For a quota to count a deleted pod as gone, and for every replica's webhook to hear of a new label.
+/// How long a quota may take to stop counting a deleted pod, or a new label to reach every replica's webhook.
 const ADMISSION_LAG: Duration = Duration::from_secs(10);
 const MAX_NOTE_BYTES: usize = 2000;
 
@@ -168,7 +169,7 @@ impl Restart {
     async fn advance(&mut self) -> anyhow::Result<Outcome> {
         let snapshot = Snapshot::take(&self.cluster, &mut self.coordinator, &self.deployment).await?;
         self.show_drains(&snapshot)?;
-        // A pod that goes may make the room that a replacement needs.
+        // A draining or terminating pod counts as progress, since it may free the room that a replacement needs.
         if snapshot.detached().any(|pod| snapshot.drain_of(pod).is_some() || pod.metadata.deletion_timestamp.is_some())
         {
             self.last_progress = now();
@@ -200,7 +201,8 @@ impl Restart {
     async fn detach(&mut self, snapshot: &Snapshot, pod: &Pod, replica_set: &ReplicaSet) -> anyhow::Result<Outcome> {
         let name: String = pod.name_any();
         let forbidden = |error: kube::Error| Outcome::Stopped(format!("{}; ask for that right", plain(error)));
-        // A pod that is detached must be deleted in the end, and the coordinator may not do that.
+        // Check the right to delete first: a detached pod must be deleted in the end, and the coordinator has no such
+        // right.
         match self.pods.delete(&name, &only(pod).dry_run()).await {
             Err(error) if is_status(&error, 403) => return Ok(forbidden(error)),
             other => unless_gone(other)?,
@@ -229,7 +231,7 @@ impl Restart {
         match self.pods.create(&PostParams { dry_run: true, ..Default::default() }, &pod).await {
             Ok(made) => PodInfo::from(&made).hook.is_none().then(|| format!("a new pod {}", plan::WITHOUT_HOOK)),
             Err(kube::Error::Api(status)) => {
-                // Any other refusal may be of this caller alone, and says nothing about the ReplicaSet's pods.
+                // Only a quota's refusal counts. Any other may apply to this caller alone, and not to the ReplicaSet.
                 let (_, quota) = status.message.split_once("exceeded quota: ")?;
                 Some(format!("a replacement would exceed the ResourceQuota {quota}; make room for one more pod"))
             }
@@ -250,12 +252,13 @@ impl Restart {
         }))
     }
 
-    /// A drain is shown as it was at its release. The delete that follows starts another, which has nothing to hold.
+    /// Shows the drains, each frozen at its release. Deleting the pod then starts a second, empty drain, which is not
+    /// shown.
     fn show_drains(&mut self, snapshot: &Snapshot) -> anyhow::Result<()> {
         let unfinished: BTreeMap<String, Drain> =
             self.drains.extract_if(.., |_, shown| shown.phase() == Phase::Draining).collect();
         let running = snapshot.detached().filter(|pod| pod.metadata.deletion_timestamp.is_none());
-        // Someone else may have deleted a pod in mid-drain, and what that lost is counted too.
+        // Keep following a pod that someone else deleted in mid-drain, so that its lost sessions are counted too.
         let continued = snapshot.drains.iter().filter(|drain| unfinished.contains_key(&drain.pod_uid));
         for drain in running.filter_map(|pod| snapshot.drain_of(pod)).chain(continued) {
             self.drains.insert(drain.pod_uid.clone(), drain.clone());
@@ -266,7 +269,7 @@ impl Restart {
         self.progress.show(&Vec::from_iter(self.drains.values().cloned()), now())
     }
 
-    /// Says nothing twice in a row.
+    /// Prints `text`, unless it repeats the last note.
     fn note(&mut self, text: &str) -> anyhow::Result<()> {
         if self.last_note == text {
             return Ok(());
@@ -276,7 +279,7 @@ impl Restart {
     }
 }
 
-/// This pod, and not another that has taken its name.
+/// Parameters that delete only this pod, and not another that has taken its name.
 fn only(pod: &Pod) -> DeleteParams {
     DeleteParams::default().preconditions(Preconditions { uid: pod.uid(), resource_version: None })
 }

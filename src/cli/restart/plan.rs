@@ -27,7 +27,8 @@ const DEFAULT_PROGRESS_DEADLINE: i32 = 600;
 
 /// What was known when the command started.
 pub(super) struct Run {
-    /// A pod without the hook that is not among these is a replacement, and replacing it again would never end.
+    /// The UIDs of the pods at the start. Any other pod without the hook is a failed replacement, and replacing those
+    /// would never end.
     first_pods: BTreeSet<String>,
     installed: Option<Time>,
     skips_idle_timeout: bool,
@@ -50,7 +51,7 @@ pub(super) enum Step<'a> {
     Detach(&'a Pod, &'a ReplicaSet),
     Drain(&'a Pod),
     Delete(&'a Pod),
-    /// For something that ends by itself.
+    /// Wait for something that ends by itself.
     Wait(String),
     /// The restart stops if nothing has moved for `patience`.
     Blocked {
@@ -60,7 +61,7 @@ pub(super) enum Step<'a> {
     Done,
 }
 
-/// A pod that is detached already is seen through, whatever keeps the next from being detached.
+/// Picks the next step. Pods that are already detached are drained and deleted even if no further pod can be detached.
 pub(super) fn next_step<'a>(snapshot: &'a Snapshot, run: &Run, now: Time) -> Step<'a> {
     let is_spent = |pod: &&Pod| {
         let released = snapshot.drain_of(pod).is_some_and(|drain| drain.phase() != Phase::Draining);
@@ -81,7 +82,7 @@ pub(super) fn next_step<'a>(snapshot: &'a Snapshot, run: &Run, now: Time) -> Ste
     let undrained: Vec<&Pod> = snapshot.undrained().collect();
     let stalled = |why: String| Step::Blocked { why, patience: progress_deadline(snapshot) };
 
-    // Each missing replica is stood in for by a detached pod, so as many pods take new sessions as before.
+    // Leave one detached pod undrained for each missing replica, so that as many pods take new sessions as before.
     if let Some(pod) = undrained.get(missing) {
         return match snapshot.as_managed(pod).next() {
             Some(_) => Step::Drain(pod),
@@ -130,7 +131,7 @@ pub(super) fn patience_with_refusal(snapshot: &Snapshot) -> Duration {
     if snapshot.undrained().next().is_some() { progress_deadline(snapshot) } else { Duration::ZERO }
 }
 
-/// What the restart goes ahead with, but cannot protect.
+/// Warnings about traffic that the restart cannot protect. They do not stop it.
 pub(super) fn warnings(snapshot: &Snapshot) -> Vec<String> {
     let Some((pod, _)) = snapshot.replicas().find(|(pod, _)| !has_hook(pod)) else { return Vec::new() };
     let mut warnings: Vec<String> = Vec::new();
@@ -196,7 +197,7 @@ fn unlabelled(pod: &Pod) -> String {
     )
 }
 
-/// When every session that is older than drainkeeper's view of the pod's Services has been used or has expired.
+/// The time by which every session from before drainkeeper followed the pod's Services has been used or has expired.
 fn all_sessions_seen_at(snapshot: &Snapshot, run: &Run, pod: &Pod) -> Option<Time> {
     let oldest_pod: Time = snapshot.pods.iter().filter_map(|pod| PodInfo::from(pod).started).min()?;
     let each = snapshot.labelled(pod).filter_map(|(service, info)| {
@@ -209,7 +210,8 @@ fn all_sessions_seen_at(snapshot: &Snapshot, run: &Run, pod: &Pod) -> Option<Tim
     each.max()
 }
 
-/// No earlier than the last change to the label or the session key. The API server notes when each writer last wrote.
+/// A time at or after the last change to the Service's label or `session` setting. It comes from `managedFields`, where
+/// the API server records when each writer last wrote.
 fn labelled_at(service: &Service) -> Option<Time> {
     let wrote_ours = |entry: &&ManagedFieldsEntry| {
         entry.fields_v1.as_ref().is_some_and(|fields| {

@@ -19,7 +19,8 @@ use crate::session::time::Time;
 
 pub(super) struct Snapshot {
     pub deployment: Deployment,
-    /// These two lists have whatever the Deployment's selector matches, so also objects that it does not own.
+    /// `replica_sets` and `pods` have all that the Deployment's selector matches, including objects that it does not
+    /// own.
     pub replica_sets: Vec<ReplicaSet>,
     pub pods: Vec<Pod>,
     /// These three lists cover the namespace.
