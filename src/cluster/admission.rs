@@ -1,4 +1,4 @@
-//! The webhook that gives pods the hook, which never refuses one, and the answers that every webhook gives.
+//! The webhook that gives pods the hook, and the responses that all webhooks share. It never refuses a pod.
 
 use std::sync::Arc;
 
@@ -48,7 +48,7 @@ fn admit_pod(request: &Request, index: &Index, injector: &Injector) -> Response 
         services.map(|(info, settings)| Purpose { settings: settings.clone(), service: Some(info) }).collect();
     let mut warnings = Vec::new();
     match is_labelled(&labels) {
-        // Until its Service comes, the pod's own annotations are all that says how long it may need.
+        // No labelled Service selects the pod yet, so its own annotations decide how long it may drain.
         Ok(true) if purposes.is_empty() => {
             let (settings, errors) = read_settings(&map("annotations"));
             let errors = errors.iter().filter(|error| ALL_KEYS.contains(&error.key.as_str()));

@@ -24,7 +24,8 @@ impl SharedAnnotation {
         annotations.get(self.key).filter(|value| annotations.get(self.copy) == Some(value)).map(String::as_str)
     }
 
-    /// Does nothing unless the value is still `from`, so one that the user has just set is never overwritten.
+    /// Changes the value from `from` to `to`. Does nothing if the value is no longer `from`, so a value that the user
+    /// has just set is never overwritten.
     pub(crate) async fn swap(
         self,
         client: &Client,

@@ -14,7 +14,8 @@ use time::OffsetDateTime;
 use super::{US, is_status};
 
 const SECRET: &str = "drainkeeper-authority";
-/// Running pods trust it for their whole life, so it is the leaf that is short-lived and renewed.
+/// The authority's lifetime. It is long because a running pod trusts the authority for its whole life. Only the
+/// server's certificate is short-lived and renewed.
 const LIFETIME: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
 /// Allows for clocks that are behind ours.
 pub const BACKDATE: Duration = Duration::from_secs(3600);
@@ -25,7 +26,7 @@ pub fn provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
-/// Both in PEM.
+/// The authority's certificate and private key, both in PEM.
 #[derive(Clone)]
 pub struct Authority {
     pub certificate: String,
@@ -42,7 +43,8 @@ impl Authority {
         Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
     }
 
-    /// The authority in the Secret. If the Secret is empty, `self` is put there; of two replicas, one wins.
+    /// Returns the authority that the Secret holds, after storing `self` there if it is empty. If two replicas race,
+    /// both get the winner's.
     pub async fn settle(self, client: &Client, namespace: &str) -> anyhow::Result<Self> {
         let secrets: Api<Secret> = Api::namespaced(client.clone(), namespace);
         loop {
@@ -67,7 +69,8 @@ impl Authority {
         }
     }
 
-    /// For the chart's Valkey. A chart that made one itself would render differently each time.
+    /// The password of the chart's Valkey, derived from the key. A chart that generated it would render differently
+    /// each time.
     pub fn store_password(&self) -> String {
         blake3::Hash::from(blake3::derive_key("drainkeeper store password", self.key.as_bytes())).to_string()
     }
@@ -83,7 +86,7 @@ impl Authority {
         if wanted != current {
             let params = PostParams { field_manager: Some(US.into()), ..Default::default() };
             match configurations.replace(US, &params, &wanted).await {
-                // Another replica got there first. If it was someone else, the next check mends it.
+                // Another replica has probably written the same bundle. If not, the next check writes it again.
                 Err(error) if is_status(&error, 409) => {}
                 result => drop(result.context("the MutatingWebhookConfiguration")?),
             }

@@ -20,7 +20,7 @@ use crate::store::keeper::{Keeper, now};
 const COST: SharedAnnotation =
     SharedAnnotation { key: "controller.kubernetes.io/pod-deletion-cost", copy: "drainkeeper.io/deletion-cost" };
 
-/// Every write to a pod wakes every controller that watches pods, so there are few.
+/// These limits keep writes few, since every write to a pod wakes every controller that watches pods.
 const ROUND: Duration = Duration::from_secs(2);
 const WRITES_PER_ROUND: usize = 20;
 const REST_PER_POD: Duration = Duration::from_secs(10);
@@ -36,7 +36,8 @@ pub enum Cost {
 }
 
 impl Cost {
-    /// Just below an unset cost. Karpenter would take a pod with a far lower one for absent, and its node for empty.
+    /// The cost of a drained pod: -1, just below an unset cost. With a far lower one, Karpenter would ignore the pod
+    /// and treat its node as empty.
     const DRAINED: Self = Self::Ours((-1_i64).cast_unsigned());
 
     pub fn read(annotations: &Labels) -> Self {
@@ -85,7 +86,8 @@ impl Write {
         from.is_worth_changing_to(to).then(|| Self { uid: info.uid.clone(), pod: info.name.clone(), from, to })
     }
 
-    /// An operator who has drained a pod, or undrained it, may scale its workload straight away.
+    /// A change to or from `DRAINED` cannot wait, since the operator may scale the workload right after a drain or
+    /// undrain.
     fn is_urgent(&self) -> bool {
         self.from == Cost::DRAINED || self.to == Cost::DRAINED
     }

@@ -51,23 +51,24 @@ impl From<&Notice> for PendingEvent {
     }
 }
 
-/// Never blocks: while the API server is away, Events past the queue's length are dropped.
+/// The queue of Events to publish. It never blocks: if it fills while the API server is down, new Events are dropped.
 #[derive(Clone)]
 pub struct Events(mpsc::Sender<Queued>);
 
 struct Queued {
     object: ObjectReference,
     event: Event,
-    /// When, if every replica has the same to say and only the leader should.
+    /// When the Event was queued, if every replica queues the same one and only the leader should publish it.
     common: Option<Instant>,
 }
 
 impl Events {
-    /// Returns the task that publishes.
+    /// Returns the queue, and the task that publishes from it.
     pub fn new(client: Client, mut leadership: Leadership) -> (Self, impl Future<Output = anyhow::Result<()>>) {
         let (sender, mut queue) = mpsc::channel::<Queued>(QUEUE);
         let publisher = async move {
-            // What the leader should have published, in case it has died.
+            // Events that were left to the leader. They are kept in case the leader has died and this replica takes
+            // over.
             let mut withheld: VecDeque<Queued> = VecDeque::new();
             loop {
                 tokio::select! {
@@ -89,7 +90,7 @@ impl Events {
         (Self(sender), publisher)
     }
 
-    /// For what every replica sees. The leader publishes it.
+    /// Queues an Event that every replica sees. Only the leader publishes it.
     pub fn say(&self, remark: PendingEvent) {
         let object = ObjectReference {
             api_version: Some("v1".into()),
@@ -127,7 +128,8 @@ impl Queued {
     }
 
     async fn publish(self, client: &Client) {
-        // A recorder folds events of one reason into a series and keeps only the first note.
+        // Use a new recorder each time, since a recorder folds Events of one reason into a series and keeps only the
+        // first note.
         if let Err(error) =
             unless_gone(Recorder::new(client.clone(), US.into()).publish(&self.event, &self.object).await)
         {

@@ -41,7 +41,7 @@ pub struct Purpose<'a> {
 }
 
 impl Injector {
-    /// Returns `pod` with the hook. Given its own result, with or without a sidecar added, it changes nothing twice.
+    /// Returns `pod` with the hook. It is safe to call again on its own result, even after a sidecar has been added.
     pub fn inject(&self, pod: &Value, purposes: &[Purpose<'_>]) -> Value {
         let mut pod = pod.clone();
         let own_grace = own_grace(&pod);
@@ -105,7 +105,7 @@ fn own_grace(pod: &Value) -> u64 {
     noted.filter(|_| seen_before).map_or(written, |hook| hook.own_grace_seconds)
 }
 
-/// A gateway's only container is its application, not a sidecar.
+/// The pod's Istio sidecar, if it has one. A gateway's proxy is its only container, and so counts as the application.
 fn proxy(pod: &Value) -> Option<Proxy> {
     let container = all_containers(pod).find(|container| container["name"] == PROXY)?;
     list(&pod["spec"]["containers"]).iter().find(|container| container["name"] != PROXY)?;
@@ -120,7 +120,8 @@ fn ports(pod: &Value, purposes: &[Purpose<'_>]) -> Vec<PodPort> {
 
 fn wrap(container: &mut Value, own_grace: u64) {
     wrap_pre_stop(container, own_pre_stop(container));
-    // A failed probe would otherwise give a hung container the whole drain to stop in.
+    // Give the probes the pod's own grace period. Otherwise a hung container that fails one would get the whole drain
+    // to stop in.
     for probe in ["livenessProbe", "startupProbe"] {
         if let Some(probe) = container.get_mut(probe).and_then(Value::as_object_mut) {
             probe.entry("terminationGracePeriodSeconds").or_insert(own_grace.max(1).into());
@@ -131,7 +132,8 @@ fn wrap(container: &mut Value, own_grace: u64) {
 }
 
 fn add_token(volumes: &mut Vec<Value>, grace: u64) {
-    // The kubelet renews a token at four fifths of its life or after a day, and never in a terminating pod.
+    // A token must outlast the drain even when it is due for renewal. The kubelet renews it at four fifths of its life
+    // or after a day, and never in a terminating pod.
     let needed = grace.saturating_add(600);
     let lifetime = needed.saturating_mul(5).min(needed.saturating_add(24 * 3600)).min(u32::MAX.into());
     for volume in volumes.iter_mut().filter(|volume| volume["name"] == "istio-token") {

@@ -13,12 +13,13 @@ use tokio_util::sync::CancellationToken;
 use super::{US, is_status};
 
 const TERM: Duration = Duration::from_secs(10);
-/// A leader that has not renewed for this long stops, before anyone may take over.
+/// A leader that has failed to renew for this long stops leading, before another replica may take over.
 const GIVE_UP: Duration = Duration::from_secs(7);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
-/// While this replica leads: the last moment at which its predecessor is known to have.
+/// Whether this replica leads. While it does, the value is the last moment at which the previous leader is known to
+/// have led.
 #[derive(Clone)]
 pub struct Leadership(watch::Receiver<Option<Instant>>);
 
@@ -33,7 +34,7 @@ impl Leadership {
         }
     }
 
-    /// Runs `work` for each term of office.
+    /// Runs `work` each time that this replica becomes the leader, and drops it when the replica stops leading.
     pub async fn run<F>(mut self, work: impl Fn() -> F) -> anyhow::Result<()>
     where
         F: Future<Output = anyhow::Result<()>>,
@@ -48,8 +49,8 @@ impl Leadership {
     }
 }
 
-/// Returns the task that stands for election as `name`, and that hands the Lease back once `closing`.
-/// The Lease is not the chart's, since Argo CD leaves out that kind; it goes when `owner` does.
+/// Returns the task that competes for the Lease as `name`, and gives it up once `closing` is cancelled. The task
+/// creates the Lease, since Argo CD would leave that kind out of the chart. The Lease is deleted with `owner`.
 pub fn stand(
     client: Client,
     name: String,

@@ -46,7 +46,7 @@ pub async fn log_in(client: Client) -> anyhow::Result<String> {
     Ok(ticket)
 }
 
-/// Who has this ticket, which is good once, or this token, which must be meant for us.
+/// Identifies the user behind `bearer`: a ticket, which works only once, or a token, which must be for our audience.
 pub async fn identify(client: &Client, bearer: &str, now: Time) -> kube::Result<Option<User>> {
     if !bearer.starts_with(TICKET_PREFIX) {
         return review(client, bearer).await;
@@ -61,9 +61,11 @@ pub async fn identify(client: &Client, bearer: &str, now: Time) -> kube::Result<
     Ok(user(UserInfo { username, uid, groups, extra }).filter(|_| is_fresh))
 }
 
-/// Whose token this is, if it was issued for our audience. Any other could be one that its holder was only shown.
+/// Identifies the token's user, if the token was issued for our audience. A token for another audience could be
+/// replayed by a service that it was sent to.
 pub async fn review(client: &Client, token: &str) -> kube::Result<Option<User>> {
-    // No token has these, but a JWT parser may skip them, and then one valid token would have endless spellings.
+    // No token contains whitespace, but a JWT parser may skip it, and then one valid token would have endless
+    // spellings.
     if token.contains(char::is_whitespace) {
         return Ok(None);
     }

@@ -56,7 +56,7 @@ pub fn plain(error: kube::Error) -> anyhow::Error {
     }
 }
 
-/// Success, also if the object has gone or its namespace is on its way out: then there is nothing left to do.
+/// Treats it as success if the object has gone or its namespace is terminating, since nothing is then left to do.
 pub fn unless_gone<T>(result: kube::Result<T>) -> anyhow::Result<()> {
     let terminating = |details: &kube::core::response::StatusDetails| {
         details.causes.iter().any(|cause| cause.reason == "NamespaceTerminating")

@@ -37,7 +37,7 @@ impl Kind {
         Api::namespaced_with(client.clone(), &name.namespace, &self.resource())
     }
 
-    /// Those that have `label` with our name as its value. None, if the cluster has no such kind or we may not list it.
+    /// Lists the objects whose `label` is `drainkeeper`. Empty if the cluster has no such kind or we may not list it.
     pub async fn marked(self, client: &Client, label: &str) -> kube::Result<Vec<DynamicObject>> {
         let all: Api<DynamicObject> = Api::all_with(client.clone(), &self.resource());
         match all.list(&ListParams::default().labels(&format!("{label}={US}"))).await {
@@ -82,7 +82,8 @@ impl Object {
         Self { kind, name, body }
     }
 
-    /// The garbage collector is the backstop, and the owner says whose it is after a restart.
+    /// Sets the object's owner. The garbage collector then removes the object if we fail to, and after a restart the
+    /// owner shows which pod or Service it was made for.
     pub fn owned_by(mut self, kind: &str, name: &str, uid: &str) -> Self {
         self.body["metadata"]["ownerReferences"] =
             json!([{ "apiVersion": "v1", "kind": kind, "name": name, "uid": uid }]);
@@ -90,10 +91,12 @@ impl Object {
     }
 
     pub async fn apply(&self, client: &Client) -> anyhow::Result<()> {
-        // The EnvoyFilters are ours alone. Another name could be a user's, and then the write must fail.
+        // Force only the EnvoyFilters, which are ours alone. Any other object's name could be a user's, and then the
+        // write must fail.
         let params = PatchParams { force: self.kind == Kind::EnvoyFilter, ..PatchParams::apply(US) };
         match self.kind.api(client, &self.name).patch(&self.name.name, &params, &Patch::Apply(&self.body)).await {
-            // Here it is the namespace or the kind that is missing, and either may yet come.
+            // For an apply, 404 means that the namespace or the kind is missing. Either may appear later, so fail and
+            // retry.
             Err(error) if is_status(&error, 404) => Err(plain(error)),
             other => unless_gone(other),
         }

@@ -12,12 +12,12 @@ use crate::drain::model::Protocol;
 pub const HOOK_DIR: &str = "/.drainkeeper/hook";
 pub const HOOK_BINARY: &str = "/.drainkeeper/hook/drainkeeper-hook";
 pub const STATE_DIR: &str = "/.drainkeeper/state";
-/// The markers by which the hooks of one pod follow each other. Not the volume's root, which is sticky: there, one
-/// container's user could not replace what another's wrote.
+/// The files through which the hooks of one pod share their state. They are not in the volume's root, whose sticky bit
+/// would keep one container's user from replacing another's file.
 pub const MARKER_DIR: &str = "/.drainkeeper/state/markers";
 pub const TOKEN_DIR: &str = "/.drainkeeper/token";
 
-/// The longest that the probe of a detached postStart waits for news before it answers.
+/// The longest that the probe of a detached postStart blocks before it reports progress.
 pub const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ pub struct Plan {
     pub proxy: Option<Proxy>,
     /// The regular containers but for the proxy.
     pub apps: Vec<App>,
-    /// The settings at admission, for when no coordinator can say what they are now.
+    /// This field and the next three are the settings at admission. The hook uses them when no coordinator answers.
     pub max_drain_seconds: u64,
     pub idle_seconds: u64,
     pub by_app_hook: bool,
@@ -42,7 +42,8 @@ pub struct Plan {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Coordinator {
-    /// The Service's cluster IP: the node being drained may hold the cluster's DNS too.
+    /// The Service's cluster IP. A name would not do, since the cluster's DNS may run on the node that is being
+    /// drained.
     pub address: SocketAddr,
     pub server_name: String,
     /// In PEM.
@@ -100,7 +101,7 @@ pub struct Wait {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Target {
-    /// With the URL at which it says that it is ready.
+    /// The mesh proxy, with the URL of its readiness endpoint.
     Proxy(String),
     Dns(String),
     Tcp(String, u16),
@@ -143,7 +144,7 @@ pub struct Probe {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Check {
-    /// The command follows as arguments of their own, in which the kubelet expands variables as it did.
+    /// The command is passed to the hook as separate arguments, so that the kubelet still expands variables in it.
     Exec,
     HttpGet(HttpGet),
     Tcp {

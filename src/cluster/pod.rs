@@ -107,7 +107,7 @@ impl PodInfo {
         service.ports.iter().filter_map(|port| Some((port.port as u16, (*ip, target(port)?).into()))).collect()
     }
 
-    /// The application is the containers that declare one of `ports`, or all of them if none does.
+    /// The application's health. The application is the containers that declare one of `ports`, or all if none does.
     pub fn health(&self, ports: &[u16]) -> Health {
         let declares = |app: &&AppContainer| app.ports.iter().any(|port| ports.contains(port));
         let declared = self.apps.iter().any(|app| declares(&app));

@@ -41,7 +41,7 @@ impl Scanner {
     /// Waits for the next round or change. `visit` runs under the locks of the index and of the fleet.
     pub(crate) async fn next<T>(&mut self, visit: impl Fn(&PodInfo, &Fleet, Time) -> Option<T>) -> Scan<T> {
         let mut updates: Vec<Arc<Update>> = Vec::new();
-        // A round does not wait for the changes to stop, nor the changes for a run of slow rounds.
+        // With both in one `select!`, constant changes cannot starve the rounds, nor slow rounds the changes.
         tokio::select! {
             () = sleep_until(self.next_round) => {
                 let found: Vec<T> = self.visit_all(visit).await;

@@ -18,7 +18,7 @@ pub struct ServiceInfo {
     pub uid: String,
     pub created: Time,
     pub labels: Labels,
-    /// Ours only.
+    /// Only the annotations that start with `drainkeeper.io/`.
     pub annotations: Labels,
     pub selector: Labels,
     /// TCP only.
@@ -70,7 +70,7 @@ pub fn read_settings(annotations: &Labels) -> (Settings, Vec<BadSetting>) {
     let mut settings = Settings::default();
     let written = annotations.iter().filter_map(|(key, value)| Some((key.strip_prefix(PREFIX)?, value)));
     let errors = written.filter_map(|(key, value)| match key {
-        // It concerns only Istio's label, so it is not one of the settings that the fleet keeps.
+        // This annotation concerns only Istio's label, so it is checked here but not kept in the settings.
         proxyless::CALLERS => {
             let cause = parse_bool(value).err()?;
             Some(BadSetting { key: key.into(), problem: format!("{} {cause}", excerpt(value)) })

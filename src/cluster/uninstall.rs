@@ -14,13 +14,15 @@ use super::istio::{DRAINING_LABEL, PERSISTENT_SESSION_LABEL};
 use super::objects::{Kind, MADE_BY_LABEL};
 use super::{US, cost, name_of, plain};
 
-/// For the stub to leave the proxies before the bodies and the cluster that it names do.
+/// The pause after deleting the stub, so that it leaves the proxies before the filters and the cluster that it refers
+/// to.
 const STUB_LEAD: Duration = Duration::from_secs(2);
 
 const CUT: &str =
     "drainkeeper is being uninstalled, which cuts this pod's drain; any session that it still has may break";
 
-/// Returns a line for each drain that `run` will cut. Each pod also gets an Event, since not every Helm shows the lines.
+/// Returns a line for each drain that `run` will cut. Each pod also gets an Event, since older versions of Helm do not
+/// show the lines.
 pub(crate) async fn announce_cut_drains(client: &Client) -> anyhow::Result<Vec<String>> {
     let pods =
         find_pods(client, |pod| is_draining(pod).then(|| (name_of(pod), pod.object_ref(&())))).await.map_err(plain)?;
@@ -37,7 +39,7 @@ pub(crate) async fn announce_cut_drains(client: &Client) -> anyhow::Result<Vec<S
     Ok(lines)
 }
 
-/// The coordinator has gone, so this goes by what it left on the pod. It errs towards naming a pod.
+/// Guesses from the pod's metadata, since the coordinator has gone. In doubt, it says that the pod is draining.
 fn is_draining(pod: &PodMetadata) -> bool {
     let is_deleted: bool = pod.metadata.deletion_timestamp.is_some() && pod.annotations().contains_key(HOOK_ANNOTATION);
     match Mark::read(pod.annotations()) {

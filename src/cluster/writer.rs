@@ -39,7 +39,7 @@ pub struct Writer {
     pub meshed: watch::Receiver<bool>,
 }
 
-/// What was last written for one unit. Null stands for an object whose contents we are not sure of.
+/// What was last written for one `ReconcileKey`. Null stands for an object whose contents are unknown.
 type Written = BTreeMap<(Kind, Name), Value>;
 
 #[derive(Default)]
@@ -50,7 +50,7 @@ struct Wanted {
 }
 
 impl Writer {
-    /// `stale` names units whose objects may have to change. Each term of office begins by writing everything.
+    /// `stale` delivers the keys whose objects may have to change. A new leader begins by writing everything.
     pub async fn run(
         self,
         mut leadership: Leadership,
@@ -131,7 +131,7 @@ impl Writer {
         self.index.read().units().chain(written.keys().cloned()).collect()
     }
 
-    /// What an earlier process made, so that what is no longer wanted gets removed.
+    /// Lists the objects that an earlier process made, so that those no longer wanted get removed.
     async fn find_existing(&self) -> kube::Result<HashMap<ReconcileKey, Written>> {
         let mut found: HashMap<ReconcileKey, Written> = HashMap::new();
         for kind in Kind::MADE {
@@ -154,7 +154,7 @@ impl Writer {
             }
             let objects: BTreeMap<_, _> =
                 wanted.objects.into_iter().map(|object| ((object.kind, object.name.clone()), object)).collect();
-            // One namespace that refuses must not keep the others from getting theirs.
+            // A write that fails in one namespace must not stop the writes to the others.
             let (mut refused, mut outcome) = (BTreeSet::new(), Ok(()));
             for (key, object) in &objects {
                 if written.get(key) != Some(&object.body) && !refused.contains(&key.1.namespace) {
@@ -236,7 +236,8 @@ impl Writer {
     }
 }
 
-/// The unit for which an object with our label was made. Anyone can copy the label, and name any UID as the owner.
+/// The key for which an object with our label was made. Anyone can copy the label and name any UID as the owner, so an
+/// owner in another namespace is rejected.
 fn unit_of(kind: Kind, object: &DynamicObject, index: &Index) -> Option<ReconcileKey> {
     if kind == Kind::EnvoyFilter {
         return Some(ReconcileKey::Filters);

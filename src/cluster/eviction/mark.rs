@@ -24,7 +24,7 @@ pub(in crate::cluster) const SAFE_TO_EVICT: SharedAnnotation =
 
 const ROUND: Duration = Duration::from_secs(2);
 const WRITES_AT_ONCE: usize = 8;
-/// A drain with no session is usually over by then, which spares its pod two writes.
+/// A drain that began with no session is marked only after this long. Most are over by then, which saves two writes.
 const SHORT_DRAIN: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

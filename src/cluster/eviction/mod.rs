@@ -43,7 +43,8 @@ impl From<&Pod> for EvictionInfo {
 
 /// The pod's deletion, brought forward by `max-eviction-drain`. Of several Services' limits, the longest counts.
 ///
-/// The fleet ends a drain one grace period of the pod's own before `kill_at`.
+/// The limit is applied to `kill_at`, since the fleet sets a drain's deadline to `kill_at` minus the pod's own grace
+/// period.
 pub(super) fn limited_deletion(info: &PodInfo, index: &Index, fleet: &Fleet) -> Option<Deletion> {
     let (deletion, pod) = (info.deletion?, fleet.pod(&info.uid));
     // After the release, `kill_at` only tells operators when the kubelet will kill the pod.
@@ -52,7 +53,8 @@ pub(super) fn limited_deletion(info: &PodInfo, index: &Index, fleet: &Fleet) -> 
     let (Some(evicted_at), Some(hook), false) = (info.eviction.evicted_at, info.hook, is_over) else {
         return Some(deletion);
     };
-    // A pod that has just been seen is not in the fleet yet, and one that its Service has dropped is only there.
+    // Ask both the index and the fleet: a new pod is not in the fleet yet, and only the fleet still links a pod to a
+    // Service that has stopped selecting it.
     let selecting = index.managed_for(&info.name.namespace, &info.labels).map(|(_, settings)| settings);
     let holding = pod.into_iter().flat_map(|pod| fleet.services_of(pod)).map(|service| &service.spec.settings);
     let limit = selecting.chain(holding).filter_map(|settings| settings.max_eviction_drain()).max();

@@ -52,7 +52,7 @@ pub(super) struct Eviction<'a> {
     pub grace_seconds: i64,
 }
 
-/// Each has the note for an Event on the pod.
+/// What the webhook does about an eviction, with the note for the Event on the pod.
 #[derive(Debug, PartialEq)]
 pub(super) enum Verdict {
     Lengthen(String),
@@ -120,7 +120,7 @@ pub(super) fn verdict(eviction: &Eviction<'_>, info: &PodInfo, fleet: &Fleet) ->
     })
 }
 
-/// With no grace period named, a running pod gets its own, and a terminating pod keeps what it has.
+/// Removes the eviction's grace period. A running pod then gets its own, and a terminating pod keeps the one it has.
 pub(super) fn without_grace(eviction: &Value) -> Value {
     let mut eviction: Value = eviction.clone();
     if let Some(options) = eviction["deleteOptions"].as_object_mut() {

@@ -15,19 +15,20 @@ const PODS_IN_A_BATCH: usize = 128;
 #[derive(Default)]
 pub(super) struct Backlog {
     steps: VecDeque<Step>,
-    /// The index's owner calls [`Index::next_batch`]. Otherwise each change is carried over whole, at once.
+    /// If true, the index's owner calls [`Index::next_batch`]. If false, each change is applied to the fleet in full at
+    /// once.
     is_deferred: bool,
 }
 
 /// One batch of work.
 pub(super) enum Step {
-    /// A Service and the first of its pods. With `reselect`, pods may have joined it.
+    /// Applies a Service and the first batch of its pods. `reselect` is true if pods may have joined it.
     Service { name: Name, reselect: bool },
     /// More of a Service's pods. `late` is as in [`Index::project_pod`].
     Pods { names: Vec<Name>, late: bool },
-    /// Removes those of these stored pods that the cluster no longer has.
+    /// Removes any of these pods, which came from the store, that the cluster no longer has.
     RemoveGone(Vec<PodUid>),
-    /// Drains the pods that have the draining label, but for these, whose stored record knows better.
+    /// Drains the pods that have the draining label, except those whose stored record already says whether they drain.
     DrainLabelled { except: BTreeSet<PodUid> },
 }
 
@@ -43,8 +44,8 @@ impl Index {
         self.backlog.is_deferred = true;
     }
 
-    /// Searches the index for the next batch, which needs no lock on the fleet, and returns the part that does.
-    /// Take every batch before the next change.
+    /// Prepares the next batch without the fleet's lock, and returns the closure to run under that lock. The caller
+    /// must run every batch before it applies the next change.
     pub(crate) fn next_batch(&mut self) -> Option<impl FnOnce(&mut Fleet, Time)> {
         let step = self.backlog.steps.pop_front()?;
         let found: Vec<Name> = match &step {
@@ -77,7 +78,8 @@ impl Index {
         }
     }
 
-    /// Does the first batch now, so that no request finds a Service without its pods, and the others next, in order.
+    /// Applies the first batch of pods now, so that no request finds a Service without pods. The other batches go to
+    /// the front of the backlog, in order.
     pub(super) fn project_pods(&mut self, names: &[Name], late: bool, fleet: &mut Fleet, now: Time) {
         let mut batches = names.chunks(PODS_IN_A_BATCH);
         batches.next().into_iter().flatten().for_each(|name| self.project_pod(name, late, fleet, now));

@@ -54,7 +54,8 @@ impl Index {
         }
     }
 
-    /// Notes whether the pod is a running proxyless one, and looks again at each Service whose risk that changes.
+    /// Records whether the pod is a running proxyless one, and applies each Service again whose `Risk` changes as a
+    /// result.
     pub(super) fn follow_proxyless(&mut self, pod: &Name, fleet: &mut Fleet, now: Time) {
         let is_proxyless = self.pods.get(pod).is_some_and(|pod| pod.proxyless_grpc);
         if is_proxyless == self.proxyless_pods.contains(pod) {

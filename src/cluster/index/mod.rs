@@ -1,4 +1,4 @@
-//! What the watches have seen, and how it is carried over into the fleet. Synchronous, with time passed in.
+//! The index of what the watches have seen, which it applies to the fleet. It is synchronous, with time passed in.
 
 mod backlog;
 mod mesh;
@@ -46,7 +46,7 @@ pub enum Unit {
     Pod(PodUid),
 }
 
-/// What a change calls for, beyond what it did to the fleet.
+/// The work that a change leaves besides updating the fleet: objects to write again, and Events to publish.
 #[derive(Default)]
 pub struct Effects {
     pub stale: BTreeSet<ReconcileKey>,
@@ -56,12 +56,14 @@ pub struct Effects {
 #[derive(Default)]
 pub struct Index {
     domain: String,
-    /// Istio's, if it is not the default one.
+    /// Istio's root namespace, if it is not the default one.
     root_namespace: Option<String>,
-    /// Until every kind is listed, nothing reaches the fleet: half an index would start drains.
+    /// Whether every kind has been listed. Until then nothing reaches the fleet, since a partial index would start
+    /// drains.
     synced: bool,
     services: HashMap<Name, ServiceInfo>,
-    /// Services by their namespace and the whole of their selector, under its keys: one look-up per set of keys.
+    /// Services by namespace, then by their selector's keys, then by the whole selector. Finding a pod's Services takes
+    /// one look-up for each set of keys.
     by_selector: HashMap<String, BTreeMap<Vec<String>, BySelector>>,
     managed: HashMap<Name, Managed>,
     pods: BTreeMap<Name, PodInfo>,
@@ -69,7 +71,7 @@ pub struct Index {
     rules: BTreeMap<Name, Rule>,
     routes: BTreeMap<(&'static str, Name), RouteTargets>,
     proxyless_pods: BTreeSet<Name>,
-    /// What each Service has been told is wrong with it.
+    /// The problems that Events have already reported for each Service.
     complaints: HashMap<Name, Vec<String>>,
     effects: Effects,
     backlog: backlog::Backlog,
@@ -79,7 +81,7 @@ type BySelector = HashMap<Labels, BTreeSet<Name>>;
 
 /// A labelled Service.
 struct Managed {
-    /// The last good annotations, before a DestinationRule's key is added.
+    /// The settings from the last valid annotations, before a DestinationRule's key is added.
     settings: Settings,
     subsets: BTreeMap<String, Labels>,
 }
@@ -109,7 +111,7 @@ impl Index {
         self.pods.values()
     }
 
-    /// In order of their names, for a scan in batches.
+    /// The pods whose names sort after `name`, in order, for a scan in batches.
     pub(crate) fn pods_after(&self, name: &Name) -> impl Iterator<Item = &PodInfo> + use<'_> {
         self.pods.range((std::ops::Bound::Excluded(name), std::ops::Bound::Unbounded)).map(|(_, pod)| pod)
     }
@@ -128,7 +130,7 @@ impl Index {
         !self.proxyless_pods.is_empty()
     }
 
-    /// Every unit that may have something to write or to take back.
+    /// Every key that may have objects or labels to write or remove.
     pub fn units(&self) -> impl Iterator<Item = ReconcileKey> {
         let services = self.services.keys().cloned().map(ReconcileKey::Service);
         services.chain(self.pod_names.keys().cloned().map(ReconcileKey::Pod)).chain([ReconcileKey::Filters])
@@ -194,7 +196,7 @@ impl Index {
         let reshaped = shape(&old) != shape(&info);
         self.services.extend(info.map(|info| (name.clone(), info)));
         if reshaped {
-            // A route may lead from it to one of ours.
+            // A route may lead from this Service to a labelled one.
             self.effects.stale.insert(ReconcileKey::Filters);
         }
         self.project_service(&name, reshaped, fleet, now);

@@ -1,4 +1,4 @@
-//! Carries Services and pods over into the fleet.
+//! Applies the index's Services and pods to the fleet.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -16,24 +16,26 @@ use crate::drain::model::{Health, Membership, Name, PodSpec, ServiceSpec};
 use crate::session::settings::Settings;
 use crate::session::time::{Time, show_duration};
 
-/// A pod and its Service that have been together for less than this before we see them have had no traffic to speak of.
+/// If a pod and its Service have both existed for less than this when the watch reports them, the pod is assumed to
+/// have no untracked sessions.
 const WATCH_LAG: Duration = Duration::from_secs(3);
 
 type Complaint = (&'static str, String);
 
 impl Index {
-    /// Every kind has been listed. What the fleet has from its store and the cluster no longer does, goes.
+    /// Called once every kind has been listed. Applies the whole index to the fleet, and removes the stored pods and
+    /// Services that the cluster no longer has.
     pub fn finish_sync(&mut self, fleet: &mut Fleet, now: Time) {
         self.synced = true;
         let stored: Vec<_> = fleet.pods().map(|pod| pod.spec().uid.clone()).collect();
         let names = self.services.keys().cloned().chain(fleet.services().map(|service| service.spec.name.clone()));
         let services = names.collect::<BTreeSet<_>>().into_iter().map(|name| Step::Service { name, reselect: true });
-        // Without a store, the label is all that remembers `drainkeeper drain`.
+        // Without a store, the label is the only record of a `drainkeeper drain`.
         let labelled = Step::DrainLabelled { except: stored.iter().cloned().collect() };
         self.schedule(Step::remove_gone(&stored).chain(services).chain([labelled]), fleet, now);
     }
 
-    /// Whether the Service should have its mirror.
+    /// Whether the name of the Service's mirror is short enough, and is not taken by a user's Service.
     pub fn can_mirror(&self, service: &Name) -> bool {
         let name = mirror::name_for(service);
         name.name.len() <= 63
@@ -99,12 +101,14 @@ impl Index {
             .map(|pod| pod.spec().name.clone());
         let mut members: BTreeSet<Name> = members.collect();
         selected.retain(|pod| members.remove(pod) || reselect);
-        // Those that leave come last, or between two batches every pod could be draining.
+        // Apply the pods that leave the Service last. Otherwise, between two batches, all of its pods could be
+        // draining.
         selected.extend(members);
         self.project_pods(&selected, before.is_none(), fleet, now);
     }
 
-    /// `late` if the pod or one of its Services is new to us, and so may have a past that we did not see.
+    /// Applies one pod to the fleet. `late` is true if the pod or one of its Services is new to the index, so that the
+    /// pod may have untracked sessions.
     pub(super) fn project_pod(&mut self, name: &Name, late: bool, fleet: &mut Fleet, now: Time) {
         let Some(info) = self.pods.get(name).filter(|_| self.synced) else { return };
         if info.finished {
@@ -169,7 +173,8 @@ impl Index {
         self.effects.stale.insert(ReconcileKey::Pod(info.uid.clone()));
     }
 
-    /// A user's own `istio.io/draining` takes a pod out of the balancer, which is a drain by another name.
+    /// Starts or cancels a drain when a user sets or removes `istio.io/draining`, which takes the pod out of the
+    /// balancer.
     pub(super) fn follow_draining_label(&self, name: &Name, old: Option<&PodInfo>, fleet: &mut Fleet, now: Time) {
         let theirs =
             |pod: &PodInfo| pod.labels.get(DRAINING_LABEL).is_some_and(|value| !value.is_empty() && value != US);
@@ -181,7 +186,8 @@ impl Index {
         }
     }
 
-    /// `None` if the Service is not ours. After a mistake, the last good settings stay in force.
+    /// `None` if the Service is not labelled or has no selector. If a setting is invalid, the last good ones stay in
+    /// force.
     fn settings_for(&self, info: &ServiceInfo, fleet: &Fleet, complaints: &mut Vec<Complaint>) -> Option<Settings> {
         let stored =
             fleet.service(&info.name).filter(|service| service.retired.is_none()).map(|service| &service.spec.settings);
@@ -227,7 +233,7 @@ impl Index {
         caveats
     }
 
-    /// Says each thing once.
+    /// Queues an Event for each complaint that the Service did not already have.
     fn complain(&mut self, info: &ServiceInfo, complaints: Vec<Complaint>) {
         let said = self.complaints.remove(&info.name).unwrap_or_default();
         for (reason, problem) in complaints {

@@ -30,7 +30,8 @@ pub(crate) fn is_version_hash(key: &str) -> bool {
     VERSION_HASHES.contains(&key)
 }
 
-/// Whether only the value of a hash keeps `selector` from selecting the pod. A hash alone says nothing of the workload.
+/// Whether only the value of a version hash keeps `selector` from selecting the pod. A selector with nothing but a hash
+/// does not count, since it does not identify the workload.
 fn selects_later(selector: &Labels, labels: &Labels) -> bool {
     let differs = |(key, value): &(&String, &String)| labels.get(*key) != Some(*value);
     let mut differing = selector.iter().filter(differs).peekable();

@@ -1,4 +1,4 @@
-//! The init containers that run from drainkeeper's image, and the volumes through which the hook reaches the others.
+//! The init containers that run drainkeeper's image, and the volumes that share the hook with the other containers.
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -17,7 +17,7 @@ pub struct HookImage {
 }
 
 impl HookImage {
-    /// Has the pod copy the hook in. With no `plan`, one that the pod already has is kept.
+    /// Adds the init container that copies the hook into the pod. Without a `plan`, an existing one is kept as it is.
     pub fn install(&self, pod: &mut Value, plan: Option<&Plan>) {
         let old = list(&pod["spec"]["initContainers"]).iter().find(|container| name(container) == INIT_CONTAINER);
         let installer = old.filter(|_| plan.is_none()).cloned().unwrap_or_else(|| {
@@ -54,8 +54,8 @@ impl HookImage {
         if pod["spec"]["securityContext"]["runAsUser"] == 0 {
             security["runAsUser"] = 65532.into();
         }
-        // An application's own resources satisfy the same quotas and limit ranges, keep the pod's QoS class, and
-        // reserve nothing more, since an init container never runs beside the application.
+        // Copy the first container's resources. They satisfy the same quotas and limit ranges, keep the pod's QoS
+        // class, and reserve nothing more, since an init container never runs beside the application.
         let mut resources = json!({});
         for kind in ["requests", "limits"] {
             let own = pod["spec"]["containers"][0]["resources"][kind].as_object().into_iter().flatten();

@@ -30,7 +30,7 @@ pub fn sidecar_proxy(pod: &Value) -> Option<(Mesh, &Value)> {
     injected.find_map(|container| Some((Mesh::of(container)?, container)))
 }
 
-/// A user overrides parts of Istio's proxy with a container of its name, which the injector must find where it was put.
+/// Whether `container` only holds a user's overrides for Istio's proxy. It must stay in place for the injector to find.
 pub fn awaits_injection(pod: &Value, container: &Value) -> bool {
     let runs_nothing = list(&container["command"]).is_empty() && list(&container["args"]).is_empty();
     name(container) == PROXY

@@ -14,15 +14,18 @@ use crate::session::settings::parse_bool;
 
 /// Waits for the targets of `wait-for`.
 pub const WAIT_CONTAINER: &str = "drainkeeper-wait";
-/// Waits for the proxy alone, where other sidecars start between it and the rest of the wait.
+/// Waits only for the proxy. It is used when other sidecars start between the proxy and `WAIT_CONTAINER`.
 pub const WAIT_PROXY_CONTAINER: &str = "drainkeeper-wait-proxy";
 
-/// The sidecars that were converted, but for the mesh proxy. A later pass has to move them behind what was injected.
+/// The annotation that lists the converted sidecars other than the mesh proxy, so that a later pass can move them
+/// behind containers that were injected since.
 const CONVERTED: &str = "drainkeeper.io/converted";
-/// From here on the feature cannot be turned off, and the oldest kubelet that may join has it on.
+/// The first Kubernetes version in which native sidecars cannot be turned off, and in which the oldest kubelet that may
+/// join has them on.
 const FIRST_SURE_VERSION: (u32, u32) = (1, 33);
 
-/// Whether the cluster has native sidecars, as the operator says it. `None` asks the API server.
+/// The operator's setting for whether the cluster has native sidecars. `None` means that the API server's version
+/// decides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Support(Option<bool>);
 
@@ -85,9 +88,11 @@ pub fn convert(pod: &mut Value, names: &[String]) {
     arrange(pod);
 }
 
-/// A native proxy gets SIGTERM when the application has gone, so there is nothing left for it to wait for.
+/// Makes a converted proxy exit promptly. It gets SIGTERM only after the application has exited, so it has nothing to
+/// wait for.
 fn skip_drain_time(status_port: u16, proxy: &mut Value) {
-    // What Istio gives its own native proxy: an agent that has drained exits at once, whatever its settings.
+    // This is the preStop that Istio gives its own native proxy. Once drained, the agent exits at once, whatever its
+    // settings.
     let drain = ["pilot-agent", "request", &format!("--debug-port={status_port}"), "POST", "drain"].map(String::from);
     match own_pre_stop(proxy) {
         None if runs_hook(&proxy["lifecycle"]["preStop"]) => wrap_pre_stop(proxy, Some(Handler::Exec(drain.into()))),
@@ -104,8 +109,9 @@ fn skip_drain_time(status_port: u16, proxy: &mut Value) {
     }
 }
 
-/// Puts the converted sidecars last, so that they start after the mesh proxy and stop before it, and each wait as early
-/// as it can succeed. Every webhook that touches the order ends with this, so theirs does not matter.
+/// Orders the init containers. Converted sidecars go last, so that they start after the mesh proxy and stop before it,
+/// and each wait goes as early as it can succeed. Every webhook that changes the order ends by calling this, so the
+/// webhooks may run in any order.
 pub fn arrange(pod: &mut Value) {
     let converted = annotation(pod, CONVERTED).unwrap_or_default().to_owned();
     let proxy = sidecar_proxy(pod).map(|(_, proxy)| name(proxy).to_owned());

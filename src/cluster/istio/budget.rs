@@ -21,7 +21,8 @@ const BYTES_PER_SERVICE: usize = 500;
 pub(super) enum VirtualHosts {
     /// Those that lead to a labelled Service, where we can name them.
     Named,
-    /// It takes one patch. Requests to other Services then pass through the filters, and are routed as before.
+    /// Every virtual host, which takes only one patch. Requests to other Services then pass through the filters, and
+    /// are routed as before.
     All,
 }
 
@@ -31,8 +32,8 @@ pub(crate) struct Fitted {
     pub left_out: BTreeMap<String, usize>,
 }
 
-/// The filters, each of at most `limit` bytes. First the names of virtual hosts give way, and then the newest Services
-/// of the namespaces that take the most room.
+/// Builds the EnvoyFilters, each of at most `limit` bytes. If they are too large, it first stops naming virtual hosts,
+/// and then leaves out the newest Services of the namespaces that take the most room.
 pub(crate) fn fit(mesh: &Mesh, index: &Index, services: &[ServiceSpec], limit: usize) -> Fitted {
     let fits = |objects: &[Object]| objects.iter().all(|object| object.body.to_string().len() <= limit);
     let mut services: Vec<&ServiceSpec> = services.iter().collect();

@@ -1,4 +1,5 @@
-//! The three EnvoyFilters: the slots' bodies, the Services that use them, and the frozen stub.
+//! The three EnvoyFilters. The stub, which never changes, inserts named slots into each proxy's filter chain. The
+//! second gives each slot its configuration (its body), and the third turns the filters on for the labelled Services.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -20,16 +21,17 @@ const CONTEXTS: [&str; 2] = ["SIDECAR_OUTBOUND", "GATEWAY"];
 pub struct Mesh {
     /// The root namespace, or the namespaces that the user has limited us to.
     pub namespaces: Vec<String>,
-    /// The name that leads to each replica, so that a proxy can tell a dead one from the others.
+    /// The DNS name that resolves to every replica, so that a proxy can tell a dead one from the others.
     pub replicas: String,
-    /// The Service's address, for when the cluster's DNS is away or behind.
+    /// The address of the coordinator's Service, for when the cluster's DNS is down or out of date.
     pub coordinator: SocketAddr,
     pub cache: bool,
-    /// Ours, in PEM.
+    /// The certificate of drainkeeper's authority, in PEM.
     pub authority: String,
 }
 
-/// The names sort in the order in which they must be made; they are removed in the reverse.
+/// Builds the EnvoyFilters. Their names sort in the order in which they must be created, and they are removed in
+/// reverse.
 pub fn filters(mesh: &Mesh, index: &Index, services: &[&ServiceSpec]) -> Vec<Object> {
     filters_on(VirtualHosts::Named, mesh, index, services)
 }
@@ -75,7 +77,8 @@ fn bodies(mesh: &Mesh, services: &[&ServiceSpec]) -> Vec<Value> {
         "validation_context": { "trusted_ca": { "inline_string": mesh.authority } },
         "tls_certificate_sds_secret_configs": [own_certificate],
     } });
-    // Keep it the same from one release to the next: when a cluster changes, Envoy resets the calls that it carries.
+    // Keep this cluster the same from one release to the next: when a cluster changes, Envoy resets the calls that it
+    // carries.
     let port = mesh.coordinator.port();
     let tiers = [vec![(mesh.replicas.clone(), port)], vec![(mesh.coordinator.ip().to_string(), port)]];
     let mut cluster = chain::coordinator_cluster(&tiers, Crowd::Mesh);
@@ -90,8 +93,8 @@ fn bodies(mesh: &Mesh, services: &[&ServiceSpec]) -> Vec<Value> {
 fn opt_in(wanted: VirtualHosts, index: &Index, services: &[&ServiceSpec]) -> Vec<Value> {
     let mut patches = Vec::new();
     for spec in services {
-        // Subset clusters do not get the statuses from the Service's label. A merged update, or the panic
-        // threshold, would send new sessions to draining pods.
+        // Set the statuses here, since subset clusters do not get them from the Service's label. Turn off merged
+        // updates and the panic threshold, since either would send new sessions to draining pods.
         let balancing = json!({
             "override_host_status": { "statuses": chain::PINNABLE },
             "update_merge_window": "0s",

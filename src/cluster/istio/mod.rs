@@ -12,9 +12,9 @@ use kube::{Api, Client};
 
 use crate::drain::model::Name;
 
-/// On a Service, it has istiod send terminating pods as `DRAINING`.
+/// On a Service, this label makes istiod send terminating pods as `DRAINING`.
 pub const PERSISTENT_SESSION_LABEL: &str = "istio.io/persistent-session";
-/// On a pod or a WorkloadEntry, it makes the endpoint `DRAINING`.
+/// On a pod or a WorkloadEntry, this label makes the endpoint `DRAINING`.
 pub const DRAINING_LABEL: &str = "istio.io/draining";
 pub(crate) const DEFAULT_ROOT_NAMESPACE: &str = "istio-system";
 

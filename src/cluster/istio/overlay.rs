@@ -1,4 +1,4 @@
-//! WorkloadEntries that keep a pod in a cluster, as `DRAINING`, where istiod would leave it out.
+//! WorkloadEntries that keep a pod in an Envoy cluster, as `DRAINING`, where istiod would leave it out.
 //!
 //! Envoy keeps the first copy of an address, and istiod orders endpoints by locality. An entry therefore stays
 //! hidden behind Kubernetes' own endpoint, and takes over when that goes.
@@ -30,7 +30,7 @@ pub(crate) struct Place {
     leaving: bool,
 }
 
-/// None for a pod that can no longer serve.
+/// The pod's place in each of its Services. Empty for a pod that can no longer serve.
 pub(crate) fn places(fleet: &Fleet, pod: &Pod) -> Vec<Place> {
     if pod.spec().health == Health::Down || pod.phase() == Some(Phase::Exited) {
         return Vec::new();
@@ -52,15 +52,16 @@ pub(crate) fn entries_for(index: &Index, places: &[Place], info: &PodInfo) -> Ve
         places.iter().filter_map(|place| Some((place, index.service(&place.service)?))).unzip();
     let mut label_sets: BTreeSet<Labels> = BTreeSet::new();
     for (place, service) in places.iter().zip(&services).filter(|(_, service)| !service.headless) {
-        // With the selector, a pod that the Service has dropped is in it again.
+        // Add the selector's labels, so that the entry is in the Service even if the pod no longer is.
         let listed: Labels = info.labels.clone().into_iter().chain(service.selector.clone()).collect();
         if place.across_subsets {
             let others = index.subsets(&service.name).filter(|subset| !selects(subset, &listed));
             let disguised = others.map(|subset| listed.clone().into_iter().chain(subset.clone()).collect::<Labels>());
             label_sets.extend(disguised.filter(|labels| selects(&service.selector, labels)));
         }
-        // Through Istio 1.30, istiod drops an unready pod, whose sessions should outlast a lapse. But ztunnel takes
-        // every entry for a healthy pod, and would send it new connections.
+        // An unready pod needs an entry too: through Istio 1.30 istiod drops it, and its sessions should survive a
+        // brief loss of readiness. It gets none if ztunnel runs, which treats every entry as healthy and would send it
+        // new connections.
         if place.leaving || (info.lost_readiness && !index.has_ztunnel()) {
             label_sets.insert(listed);
         }
@@ -94,9 +95,9 @@ pub(crate) fn entries_for(index: &Index, places: &[Place], info: &PodInfo) -> Ve
             info.uid.as_str(),
         )
     };
-    // istiod takes a proxy's inbound ports from an entry with its address, and prefers the one named like the
-    // pod. So that one is in every Service that the pod is in, and if it can be, in those that the pod has left.
-    // Its name sorts first: it is made first and removed last.
+    // istiod takes a proxy's inbound ports from an entry with the proxy's address, and prefers the entry named like the
+    // pod. So that main entry must be in every Service that the pod is in, and if possible in those that the pod has
+    // left. Its name sorts first, so it is created first and removed last.
     let left = services.iter().flat_map(|service| service.selector.clone());
     let rejoined: Labels = info.labels.clone().into_iter().chain(left).collect();
     let loses_none = selecting.iter().all(|service| selects(&service.selector, &rejoined));
@@ -108,7 +109,8 @@ pub(crate) fn entries_for(index: &Index, places: &[Place], info: &PodInfo) -> Ve
     std::iter::once(entry(info.name.name.clone(), main.clone())).chain(others).collect()
 }
 
-/// Entries skip headless Services, so with one the pod's proxy would stop listening on a port that only they expose.
+/// Whether the pod has a port that only headless Services expose. Those Services ignore entries, so an entry would make
+/// the pod's proxy stop listening on that port.
 fn has_headless_port(info: &PodInfo, selecting: &[&ServiceInfo]) -> bool {
     let exposed = |headless: bool| -> BTreeSet<u16> {
         let services = selecting.iter().filter(|service| service.headless == headless);

@@ -23,13 +23,14 @@ const PODS_NAMED: usize = 3;
 /// Why a proxyless client may ask for a Service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Risk {
-    /// Its owner says so.
+    /// The Service's annotation says that one does.
     Declared,
     /// A proxyless pod runs in its namespace.
     SameNamespace,
-    /// One runs elsewhere, and the Service has a gRPC or HTTP/2 port. The label waits: that pod may be a caller already.
+    /// A proxyless pod runs in another namespace, and the Service has a gRPC or HTTP/2 port. The label is withheld,
+    /// since that pod may already call the Service.
     ElsewhereBeforeLabel,
-    /// The same, but the Service has the label, and keeps it.
+    /// Like `ElsewhereBeforeLabel`, but the Service already has the label, and keeps it.
     ElsewhereAfterLabel,
 }
 
@@ -73,7 +74,7 @@ impl Risk {
         if self.withholds_label() { "ProxylessGrpc" } else { "ProxylessGrpcElsewhere" }
     }
 
-    /// `PROBLEM; FIX`.
+    /// Describes the risk as `PROBLEM; FIX`.
     pub fn explain(self, service: &ServiceInfo, pods: &BTreeSet<Name>) -> String {
         let crash = format!(
             "istiod crashes if a proxyless gRPC client calls a Service with the label {PERSISTENT_SESSION_LABEL}"

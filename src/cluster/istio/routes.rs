@@ -13,10 +13,10 @@ pub const ANY_HOST: &str = "*";
 /// The name that this crate uses for [`Leads`].
 pub(crate) use self::Leads as RouteTargets;
 
-/// What one route object means.
+/// The hosts that one route object matches, and the hosts that it sends their traffic to.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Leads {
-    /// The hosts that it has for sidecars.
+    /// The hosts that the route matches in sidecars.
     pub from: BTreeSet<Host>,
     pub at_gateways: BTreeSet<String>,
     pub to: BTreeSet<Host>,
@@ -81,7 +81,8 @@ impl RouteTargets {
     }
 }
 
-/// Istio narrows a wildcard to the gateway's own hosts, and completes a short name. No host at all means every one.
+/// The domains of a route at a gateway. A wildcard or a short name becomes `ANY_HOST`, since Istio narrows the first to
+/// the gateway's own hosts and completes the second. So does an empty list, which matches every host.
 fn domains<'a>(hosts: impl Iterator<Item = &'a Value>) -> BTreeSet<String> {
     let is_final = |host: &&str| host.contains('.') && !host.contains(|c: char| c == '*' || c.is_ascii_uppercase());
     let domains: BTreeSet<String> =

@@ -25,7 +25,7 @@ pub struct Rule {
     created: Time,
     /// Namespaces, `.` or `*`. Empty means every namespace.
     export_to: BTreeSet<String>,
-    /// The callers that it is limited to.
+    /// The `workloadSelector`, which limits the rule to some callers.
     selector: Option<Labels>,
     policy: Value,
     subsets: Vec<Subset>,
@@ -76,15 +76,16 @@ impl Rule {
 }
 
 impl Balancing {
-    /// In a mesh whose root namespace is `istio-system`.
+    /// Like `of_service`, for a mesh whose root namespace is `istio-system`.
     pub fn of<'a>(service: &Name, ports: &[u16], domain: &str, rules: impl Iterator<Item = &'a Rule>) -> Self {
         Self::of_service(&Resolver::new(service, domain, DEFAULT_ROOT_NAMESPACE, rules), ports)
     }
 
-    /// What the rules of the Service's namespace and of the root namespace say. No other namespace has a say.
+    /// The balancing that the rules of the Service's namespace and of the root namespace give. Other namespaces' rules
+    /// are ignored.
     ///
-    /// Those rules may differ from caller to caller, and a Service has one session key. It is that of the first
-    /// caller that has one, and the subsets are those of all.
+    /// Those rules may differ from caller to caller, but a Service has one session key. The key comes from the first
+    /// caller that has one, and the subsets from all callers.
     pub(crate) fn of_service(resolver: &Resolver<'_>, ports: &[u16]) -> Self {
         let callers: Vec<Self> = resolver.for_usual_callers().map(|rule| Self::of_rule(&rule, ports)).collect();
         let chosen = callers.iter().find(|caller| !caller.keys.is_empty()).or(callers.first());
@@ -136,7 +137,7 @@ impl Balancing {
     }
 }
 
-/// A port's own settings replace the policy's whole.
+/// The load balancer for `port`. Port-level settings replace the whole policy, and are not merged with it.
 fn balancer(policy: &Value, port: u16) -> Option<&Value> {
     let own = policy["portLevelSettings"]
         .as_array()

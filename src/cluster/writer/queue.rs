@@ -1,4 +1,4 @@
-//! The order in which units are written. Namespaces take turns, so that one with much to write delays no other.
+//! The order in which `ReconcileKey`s are written. Namespaces take turns, so that a busy one does not delay the others.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound::{Excluded, Included, Unbounded};

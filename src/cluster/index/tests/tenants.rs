@@ -1,4 +1,4 @@
-//! What the namespace `other` can create, and that none of it changes the Service `shop/chat`.
+//! Nothing that the namespace `other` can create changes the Service `shop/chat`.
 
 use super::*;
 use crate::cluster::istio::budget::{Fitted, fit};

@@ -41,8 +41,8 @@ impl<'a> Resolver<'a> {
         Self { namespace: service.namespace.clone(), root_namespace: root_namespace.into(), rules }
     }
 
-    /// What these callers get, in order: those in the Service's namespace, those in other namespaces, and those that
-    /// a rule in the Service's namespace picks out by `exportTo` or by `workloadSelector`.
+    /// The merged rule for each of these callers, in order: those in the Service's namespace, those in other
+    /// namespaces, and those that a rule in the Service's namespace picks out by `exportTo` or by `workloadSelector`.
     pub(super) fn for_usual_callers(&self) -> impl Iterator<Item = Merged<'a>> {
         let own = self.rules.iter().map(|(_, rule)| *rule).filter(|rule| rule.namespace == self.namespace);
         let is_other = |name: &&str| ![OWN_NAMESPACE, EVERY_NAMESPACE, &self.namespace].contains(name);
@@ -54,21 +54,22 @@ impl<'a> Resolver<'a> {
         unselected.filter_map(|rules| choose(rules, &Labels::new())).chain(selected)
     }
 
-    /// What a caller gets that is in the namespace of `rule` and fits its selector. `None` if `rule` is for another host.
+    /// The merged rule for a caller in the namespace of `rule` that matches its selector. `None` if `rule` is for
+    /// another host.
     pub(super) fn for_callers_under(&self, rule: &Rule) -> Option<Merged<'a>> {
         self.rules.iter().find(|(_, known)| std::ptr::eq(*known, rule))?;
         choose(self.visible_in(&rule.namespace), &rule.selector.clone().unwrap_or_default())
     }
 
-    /// A caller's own namespace comes first. In the root namespace only private rules do, so that a mesh-wide default
-    /// does not hide the Service's own rule from a gateway there.
+    /// The rules that a caller in `namespace` sees. Those of its own namespace take precedence. In the root namespace
+    /// only private rules do, so that a mesh-wide default does not hide the Service's own rule from a gateway there.
     fn visible_in(&self, namespace: &str) -> Vec<Merged<'a>> {
         let is_local = if namespace == self.root_namespace { Rule::is_private } else { Rule::applies_at_home };
         let local = self.closest(namespace, is_local);
         if local.is_empty() { self.exported_to(namespace) } else { local }
     }
 
-    /// From the Service's namespace, or else from the root namespace.
+    /// The rules exported to `caller` from the Service's namespace, or else from the root namespace.
     fn exported_to(&self, caller: &str) -> Vec<Merged<'a>> {
         let from = |namespace: &String| {
             let mut rules = self.closest(namespace, |rule| !rule.is_private());
@@ -88,8 +89,8 @@ impl<'a> Resolver<'a> {
     }
 }
 
-/// A rule fills the gaps of each earlier one whose callers are all its own. Whether it also stands by itself is decided
-/// by the last earlier one, as it is in istiod.
+/// Merges `rule` into each earlier rule whose callers it also covers, filling in what that rule lacks. As in istiod,
+/// the last earlier rule decides whether `rule` is also kept as a separate entry.
 fn merge<'a>(earlier: &mut Vec<Merged<'a>>, rule: &'a Rule) {
     let mut stands_alone = true;
     for merged in earlier.iter_mut() {
@@ -127,7 +128,8 @@ impl<'a> Merged<'a> {
 }
 
 impl Rule {
-    /// How closely it names `host`; more is closer. Only a name without a dot is completed.
+    /// How closely the rule's host matches `host`; higher is closer. Only a name without a dot is expanded to a full
+    /// one.
     fn closeness(&self, host: &str, domain: &str) -> Option<usize> {
         let is_exact = match self.written_host.as_str() {
             wildcard if wildcard.starts_with('*') => return host.ends_with(&wildcard[1..]).then_some(wildcard.len()),
