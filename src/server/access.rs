@@ -1,4 +1,4 @@
-//! Who may see or steer which namespace's drains. Kubernetes RBAC decides.
+//! Who may view or control the drains of each namespace. Kubernetes RBAC decides.
 
 use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
@@ -27,7 +27,7 @@ const MAX_NAMESPACE_BYTES: usize = 63;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Right {
     See,
-    /// Whoever may delete a pod can already do worse than drain or release it.
+    /// Draining, releasing and ending sessions. It takes the right to delete pods, which already allows worse.
     Steer,
 }
 
@@ -54,7 +54,7 @@ impl Scope {
 
 #[derive(Clone)]
 pub enum Access {
-    /// Without Kubernetes there is nobody to ask.
+    /// Every caller may do everything, since without Kubernetes there is no RBAC to ask.
     Open,
     Rbac(Arc<Rbac>),
 }
@@ -64,9 +64,9 @@ pub struct Rbac {
     keeper: Keeper,
     users: Memo<blake3::Hash, Arc<User>>,
     rights: Memo<(Arc<User>, Right, String), bool>,
-    /// By the caller's address.
+    /// Throttles token reviews by the caller's address.
     token_reviews: Throttle,
-    /// By the user's name.
+    /// Throttles access reviews by the user's name.
     access_reviews: Throttle,
 }
 
@@ -74,7 +74,8 @@ pub struct Rbac {
 pub struct Caller(Option<(Arc<Rbac>, Arc<User>)>);
 
 impl Access {
-    /// Each port has its own, so that callers of the one that any pod can reach cannot lock the commands out.
+    /// Call this once for each port. With separate throttles, callers of the port that any pod can reach cannot lock
+    /// the commands out.
     pub fn rbac(client: Client, keeper: Keeper, throttles: &Throttles) -> Self {
         Self::Rbac(Arc::new(Rbac {
             client,
@@ -110,7 +111,8 @@ impl Access {
 }
 
 impl Caller {
-    /// An empty `namespace` stands for each in which the caller has the right.
+    /// Checks that the caller has `right` in `namespace`. An empty one means every namespace in which the caller has
+    /// it.
     pub async fn scope(&self, right: Right, namespace: &str) -> Result<Scope, Status> {
         let named = || if namespace.is_empty() { Scope::All } else { Scope::Only([namespace.into()].into()) };
         let Some((rbac, user)) = &self.0 else { return Ok(named()) };
@@ -144,8 +146,8 @@ impl Caller {
 }
 
 impl Rbac {
-    /// `is_users_choice` if the user named the namespace. Only then does a denial count against the user, who may
-    /// well have the right in few of those that we try.
+    /// `is_users_choice` is true if the user named the namespace. Only then does a denial count against the user's
+    /// budget, since a user may well lack the right in most of the namespaces that `scope` tries.
     async fn may(
         &self,
         user: &Arc<User>,

@@ -70,7 +70,7 @@ impl Drains for Api {
                 if last.is_some() {
                     tokio::time::sleep(WATCH_EVERY).await;
                 }
-                // Each time, so that a right that is taken away ends the watch.
+                // Check the right on each pass, so that revoking it ends the watch.
                 let current = list(&keeper, &caller.scope(Right::See, &filter.namespace).await?, &filter);
                 if last.as_ref() != Some(&current) {
                     return Ok(Some((current.clone(), (keeper, caller, filter, Some(current)))));
@@ -126,7 +126,7 @@ impl Drains for Api {
             Ok::<_, Status>(uid)
         };
         let uid = self.keeper.update_durably(start).await?;
-        // So that whatever the caller does next finds the pod out of the balancer.
+        // Wait for the proxies, so that the pod is out of the balancer when the call returns.
         tokio::time::sleep(REACH).await;
         let drain = self.keeper.read(|fleet, now| drain_of(fleet, &uid, now));
         drain.ok_or_else(|| Status::aborted(about(request.get_ref(), "was returned to service meanwhile")))
@@ -144,7 +144,7 @@ impl Drains for Api {
         };
         let was_draining = self.keeper.update_durably(cancel).await?;
         if was_draining {
-            // So that a rolling restart can go straight on to the next pod.
+            // Wait for the proxies, so that a rolling restart can go straight on to the next pod.
             tokio::time::sleep(REACH).await;
         }
         Ok(Response::new(proto::CancelDrainResponse { was_draining }))

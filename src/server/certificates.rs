@@ -22,7 +22,8 @@ pub struct Certificates {
     istio: Option<IstioOptions>,
     identity: Identity,
     roots: Option<String>,
-    /// For the API server and the hooks, which prove themselves otherwise or need not.
+    /// The TLS settings that ask for no client certificate. Hooks send a token instead, and the API server needs no
+    /// proof.
     pub open: watch::Sender<Option<Arc<ServerConfig>>>,
     pub mesh: watch::Sender<Option<Arc<ServerConfig>>>,
     /// Whether an istiod has been seen.
@@ -57,14 +58,15 @@ impl Certificates {
         }
         if let Some(istio) = &self.istio {
             let roots = mesh_roots(&self.client, [&istio.root_namespace, self.client.default_namespace()]).await?;
-            // Roots that vanish are kept: taking the filters away would cut every long stream in the mesh.
+            // If the mesh's roots vanish, keep the old ones: removing the filters would cut every long stream in the
+            // mesh.
             if roots.is_some() && roots != self.roots {
                 self.roots = roots;
                 self.install()?;
                 self.meshed.send_replace(true);
             }
         }
-        // If the Secret was emptied, the authority that running pods trust goes back in.
+        // If the Secret was emptied, this restores the authority that running pods trust.
         self.authority.clone().settle(&self.client, self.client.default_namespace()).await?;
         self.authority.publish(&self.client).await
     }

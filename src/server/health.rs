@@ -18,10 +18,10 @@ use super::metrics;
 use crate::store::keeper::Keeper;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-/// After a scrape, the next waits this many times as long as it took. Scrapes then take at most a fifth of a core, and
-/// of the fleet's lock, however many callers there are.
+/// After a scrape, the next one waits this many times as long as that scrape took. Scrapes then use at most a fifth of
+/// a core, and hold the fleet's lock at most a fifth of the time, however many callers there are.
 const REST_AFTER_SCRAPE: u32 = 4;
-/// A scrape that was slow only because the process stood still must not delay the next for long.
+/// Caps that wait, since a scrape may have been slow only because the process was paused.
 const LONGEST_REST: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
@@ -61,7 +61,7 @@ impl Health {
         self.ports.port(limits.within(raise_open_files()))
     }
 
-    /// One at a time, and off the threads that answer the probes.
+    /// Renders the metrics, one scrape at a time, and not on the threads that answer the probes.
     async fn scrape(self) -> Option<String> {
         let (turn, (sender, page)) = (self.scrape_turn.clone().lock_owned().await, oneshot::channel());
         tokio::task::spawn_blocking(move || {

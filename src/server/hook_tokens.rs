@@ -16,7 +16,8 @@ use crate::cluster::login::{self, User};
 use crate::drain::model::Name;
 use crate::session::id::PodUid;
 
-/// A token that is in use is not reviewed again, so that holds go on while the API server is away.
+/// A reviewed token is remembered until it has been unused for this long, so that holds continue while the API server
+/// is down.
 const FORGET_TOKEN: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -30,9 +31,9 @@ pub struct HookTokens {
     client: Client,
     index: SharedIndex,
     known: Mutex<HashMap<blake3::Hash, (Caller, Instant)>>,
-    /// The token names the pod that it came from. Only that pod can use up its budget.
+    /// For a token that came from the address of the pod that it names. Only that pod can use up its budget.
     from_own_pod: Throttle,
-    /// The token names a pod, and came from another address, as behind NAT. Imitating that takes the pod's UID.
+    /// For a token that names a pod but came from another address, as behind NAT. Imitating that takes the pod's UID.
     from_elsewhere: Throttle,
     /// The token names no pod that the watch has seen.
     unknown: Throttle,
@@ -68,7 +69,7 @@ impl HookTokens {
         Ok(Some(caller))
     }
 
-    /// The queue, and the name of the budget that pays.
+    /// Picks the throttle for a token, and the name of the budget that its review is charged to.
     fn queue_for(&self, token: &str, peer: IpAddr) -> (&Throttle, String) {
         let claimed = claimed_pod(token);
         match claimed.and_then(|uid| self.index.read().pod_by_uid(&uid).map(|pod| (pod.name.clone(), pod.ips.clone())))

@@ -28,7 +28,8 @@ use crate::session::time::Time;
 use crate::store::keeper::Keeper;
 
 const POLL: Duration = Duration::from_millis(25);
-/// How long an answer waits for news: while sessions hold the pod, and when only what is in flight does.
+/// How long a hook's poll may block: `LONG_WAIT` while sessions hold the pod, and `SHORT_WAIT` when only requests in
+/// flight do.
 const LONG_WAIT: Duration = crate::timing::HOOK_LONG_POLL;
 const SHORT_WAIT: Duration = Duration::from_millis(200);
 
@@ -68,9 +69,10 @@ async fn hold(
         let (answer, is_nearly_done) =
             hooks.keeper.read(|fleet, now| (answer(fleet, &caller.uid, now), nearly_done(fleet)));
         let waited = asked.elapsed() >= if is_nearly_done { SHORT_WAIT } else { LONG_WAIT };
-        // When the last session ends, the release needs a new report, so the hook is sent for one at once.
+        // When the last session ends, the release needs a fresh report, so answer at once to make the hook send one.
         if !wait || waited || answer == Answer::Released || is_nearly_done != was_nearly_done {
-            // If that lasts, the hook lets go as it would with no coordinator, and not only at the deadline.
+            // If the only hold is for other replicas, answer with an error. Should that last, the hook releases the pod
+            // as it would with no coordinator, instead of waiting for the deadline.
             if hooks
                 .keeper
                 .read(|fleet, now| fleet.drain_status(&caller.uid, now))
@@ -84,7 +86,7 @@ async fn hold(
     }
 }
 
-/// A deleted pod that is in no service of ours has nothing to wait for.
+/// The answer for a deleted pod. One that is in no labelled Service has nothing to wait for, and is released.
 fn answer(fleet: &Fleet, uid: &PodUid, now: Time) -> Answer {
     let Some((pod, drain)) =
         fleet.pod(uid).and_then(|pod| Some((pod, pod.drain().filter(|drain| drain.release.is_none())?)))
@@ -117,13 +119,13 @@ impl Hooks {
         }
     }
 
-    /// `None` once the fleet knows of the pod's deletion.
+    /// The answer for a pod that is not being deleted, or has gone. `None` once the fleet knows of the pod's deletion.
     async fn unless_deleted(&self, caller: &Caller) -> Result<Option<Answer>, Refusal> {
         let known = || self.index.read().pod_by_uid(&caller.uid).is_some_and(|pod| pod.deletion.is_some());
         if known() {
             return Ok(None);
         }
-        // The kubelet may have heard before our watch did, so only the API server can say no.
+        // The kubelet may learn of a deletion before our watch does, so only the API server can say that there is none.
         let pods = Api::<Pod>::namespaced(self.client.clone(), &caller.name.namespace);
         let live = pods.get_metadata_opt(&caller.name.name).await.map_err(unavailable)?;
         match live.map(|pod| pod.metadata).filter(|metadata| metadata.uid.as_deref() == Some(caller.uid.as_str())) {

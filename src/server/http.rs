@@ -38,7 +38,7 @@ use self::requests::{Connection, Handler};
 use super::sparingly::Sparingly;
 use crate::envoy::ext_proc::Processor;
 
-/// More would only wait for the fleet's lock.
+/// The most threads that serve proxies. More would only wait for the fleet's lock.
 const MAX_THREADS: usize = 8;
 /// hyper stops reading a request's headers here. It is above our own limit so that we see, and count, most refusals.
 const HEADER_BUFFER_BYTES: usize = 2 * MAX_HEADER_BYTES;
@@ -57,7 +57,8 @@ pub async fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener
 #[derive(Clone)]
 pub struct Site {
     pub router: Router,
-    /// On a port for proxies. It is called for each of their requests, and so does not go through the router.
+    /// The ext_proc service, on a port for proxies. It bypasses the router, since it is called for each of their
+    /// requests.
     pub processor: Option<Processor>,
 }
 
@@ -68,8 +69,8 @@ impl From<Router> for Site {
 }
 
 impl Site {
-    /// A proxy that finds the port full routes without us, so that is a gap. A peer that is only over its own share
-    /// causes none, or any one pod could hold every drain.
+    /// Records a gap if the whole port is full, since a refused proxy routes without the coordinator. A peer that only
+    /// exceeds its own share causes no gap, or any one pod could hold every drain.
     fn note_excess(&self, port: &Port, excess: Excess) {
         if let (Excess::Total, Some(processor)) = (excess, &self.processor) {
             port.gaps.run(|| processor.keeper.update(|fleet, now| fleet.note_gap(now, now)));
@@ -77,7 +78,7 @@ impl Site {
     }
 }
 
-/// Once `closing`, it takes no new connection or request, and finishes those that it has.
+/// Serves `site`. Once `closing` is cancelled, it takes no new connection or request, and finishes the open ones.
 pub async fn serve(
     listener: TcpListener,
     port: Port,
@@ -85,8 +86,8 @@ pub async fn serve(
     site: Site,
     closing: CancellationToken,
 ) -> anyhow::Result<()> {
-    // A proxy's connection stays on one thread with all its streams. Then their answers share a write and wake no
-    // other thread, which halves the CPU that a question costs.
+    // A proxy's connection stays on one thread with all its streams. Their answers then share a write and wake no other
+    // thread, which halves the CPU cost of an ext_proc call.
     let threads = available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
     let threads = site.processor.is_some().then(|| LocalPoolHandle::new(threads));
     let (port, mut connections) = (Arc::new(port), JoinSet::new());
@@ -206,7 +207,8 @@ fn builder(limits: &Limits, is_for_proxies: bool) -> Builder<TokioExecutor> {
         .auto_date_header(false)
         .max_concurrent_streams(limits.streams)
         .max_header_list_size(HEADER_BUFFER_BYTES as u32)
-        // The streams of a proxy that vanished must not hold a pod. This also ends a caller that stops in mid-frame.
+        // Pings find a proxy that has vanished, whose streams must not hold a pod, and a caller that stops in
+        // mid-frame.
         .keep_alive_interval(Duration::from_secs(30))
         .keep_alive_timeout(Duration::from_secs(20));
     if is_for_proxies {

@@ -38,7 +38,7 @@ const PLAIN_PORT: u16 = 7071;
 const MESH_PORT: u16 = 7443;
 const WEBHOOK_PORT: u16 = 8443;
 const HEALTH_PORT: u16 = 9090;
-/// For every node's kube-proxy to hear that this pod is going.
+/// How long every node's kube-proxy may take to learn that this pod is stopping.
 const LAME_DUCK: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]

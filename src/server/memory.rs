@@ -1,4 +1,4 @@
-//! Has the session tables count as full while the process is near its memory limit, so that it is not killed.
+//! Treats the session tables as full while the process is near its memory limit, so that the process is not killed.
 
 use std::fs::read_to_string;
 use std::path::Path;
@@ -13,7 +13,7 @@ const CHECK_EVERY: Duration = Duration::from_millis(500);
 /// Percentages of the limit. Memory is short from `HIGH`, and plentiful again under `LOW`.
 const LOW: u64 = 75;
 const HIGH: u64 = 85;
-/// From here memory is short, however many sessions have ended.
+/// At this percentage and above, memory is short however many sessions have ended.
 const CEILING: u64 = 95;
 /// cgroup v1 spells "no limit" as a number near 2^63.
 const UNLIMITED: u64 = 1 << 60;
@@ -37,8 +37,8 @@ impl State {
     const PLENTY: Self = Self::Enough { short_at: HIGH };
 
     /// The allocator seldom gives freed memory back to the system, so waiting for `LOW` alone could keep the tables
-    /// full for ever. It does reuse that memory. So a shortage also ends when a fifth of the sessions have, and begins
-    /// again when the process grows.
+    /// full for ever. It does reuse that memory. So a shortage also ends once a fifth of the sessions have ended, and
+    /// begins again when the process grows.
     fn next(self, Reading { used, limit, sessions }: Reading) -> Self {
         let percent = used.saturating_mul(100) / limit.max(1);
         match self {
@@ -57,7 +57,7 @@ impl State {
     }
 }
 
-/// Registers its metrics, and returns the task. It does nothing while the process has no limit.
+/// Registers the memory metrics, and returns the task that watches memory. Without a limit, memory is never short.
 pub fn watch(keeper: Keeper, registry: &mut Registry) -> impl Future<Output = anyhow::Result<()>> + use<> {
     let [used_bytes, limit_bytes, short]: [Gauge; 3] = Default::default();
     registry.register("memory_used_bytes", "Resident memory that is not a copy of a file", used_bytes.clone());
@@ -99,7 +99,8 @@ fn log_change(is_short: bool, used_mib: u64, limit_mib: u64) {
     }
 }
 
-/// From `/proc/self/status`. The cgroup's own count includes cached files, which the kernel drops before it kills.
+/// The anonymous memory in `/proc/self/status`. The cgroup's own count is not used, since it includes cached files,
+/// which the kernel drops before it kills a process.
 fn anonymous_bytes(status: &str) -> Option<u64> {
     let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?.trim().strip_suffix("kB")?;
     kib.trim().parse::<u64>().ok()?.checked_mul(1024)
@@ -142,7 +143,7 @@ mod tests {
     fn memory_that_was_freed_but_not_given_back_is_used_again() {
         let readings = [(86, 1000), (86, 801), (86, 800), (87, 1000), (88, 1020)];
         assert_eq!(shortages(readings), [true, true, false, false, true]);
-        // Something other than sessions took it.
+        // Something other than sessions took the memory.
         assert_eq!(shortages([(90, 0), (90, 0), (90, 50), (80, 50), (85, 50)]), [true, false, false, false, true]);
     }
 

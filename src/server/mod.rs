@@ -51,7 +51,7 @@ use crate::store::keeper::Keeper;
 use crate::store::valkey;
 use crate::timing::HEALTH_CHECK_INTERVAL;
 
-/// For calls that were on their way when the listeners closed, and for the Lease to be handed back.
+/// The time left at shutdown for calls that were in flight when the listeners closed, and for giving up the Lease.
 const LAST_CALLS: Duration = Duration::from_millis(500);
 /// How long a replica that is stopping follows the requests that it has. Streams may well outlast it.
 const FOLLOW_FOR: Duration = Duration::from_secs(10);
@@ -80,7 +80,8 @@ impl Running {
     pub async fn stop(self, hurry: impl Future<Output = ()>) {
         let stages = async {
             if self.keeper.read(|fleet, _| fleet.replicas()) > 1 {
-                // The health check now says to use another replica. The listeners stay open for what is on its way.
+                // The health check now tells proxies to use another replica. The listeners stay open for calls in
+                // flight.
                 self.keeper.stopping().cancel();
                 sleep(self.lame_duck.max(HEALTH_CHECK_INTERVAL * 2)).await;
                 let idle = async {
@@ -117,7 +118,7 @@ async fn open_keeper(store: Store, policy: Policy, tasks: &mut Tasks) -> anyhow:
             Ok(keeper)
         }
         Store::Shared(address) => {
-            // The client library takes the process's default.
+            // The Valkey client uses the process's default TLS provider.
             let _ = provider().as_ref().clone().install_default();
             let (keeper, link) = tasks.during(valkey::open(address, policy)).await??;
             tasks.spawn("store", link);

@@ -59,7 +59,8 @@ impl Supervisor {
         }
     }
 
-    /// Watches retry by themselves, so only a bug ends them, and they cannot be started twice.
+    /// Logs the failure of a module's watches. They retry by themselves, so only a bug ends them, and they cannot be
+    /// restarted.
     async fn run_watches(self, watches: Work) -> anyhow::Result<()> {
         let error = self.failure_of(watches).await;
         tracing::error!(module = self.module, "the webhook's data is out of date until this pod restarts: {error:#}");

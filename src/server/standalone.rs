@@ -16,7 +16,8 @@ use crate::envoy::ext_proc::Proxies;
 
 pub async fn start(path: &Path, listen: SocketAddr, store: Store, policy: Policy) -> anyhow::Result<Running> {
     let (mut tasks, closing, health) = (Tasks::default(), CancellationToken::new(), Health::default());
-    // A port that is taken is reported before the store is touched. It is not held meanwhile, or proxies would wait on it.
+    // Report a port that is in use before touching the store. Close it again while the store opens, or proxies would
+    // connect and wait.
     drop(http::bind(listen, "--listen").await?);
     let keeper = open_keeper(store, policy, &mut tasks).await?;
     health.watch(keeper.clone());

@@ -1,4 +1,4 @@
-//! Long-lived tasks, each with a name. If one ends, the process does.
+//! Long-lived tasks, each with a name. If one ends, the process exits.
 
 use std::collections::HashMap;
 

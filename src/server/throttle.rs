@@ -1,7 +1,7 @@
 //! Bounds the calls that a caller can make us send to the API server: reviews of its token, and of its rights.
 //!
-//! A review that turns the caller down costs it far more of its budget than one that does not. So callers with good
-//! tokens are only ever queued, also when a thousand pods drain at once.
+//! A failed review costs the caller far more of its budget than a successful one. So callers with good tokens are only
+//! queued and never refused, even when a thousand pods drain at once.
 
 use std::collections::HashMap;
 use std::fmt::Display;
@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use super::sparingly::Sparingly;
 
 const REVIEWS_AT_ONCE: usize = 16;
-/// For a review and its wait in the queue.
+/// The time limit of a review, including its wait in the queue.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Both bursts are above [`REVIEWS_AT_ONCE`], since a review is charged as a failure until it has succeeded.
 const EACH_CALLER: Rate = Rate { every: Duration::from_secs(1), burst: 30 };
@@ -45,12 +45,13 @@ impl Throttles {
         throttles
     }
 
-    /// For callers who can take any number of names, and so also share one budget.
+    /// A throttle with an overall budget besides each caller's, for callers who can take any number of names.
     pub fn shared(&self, queue: &'static str) -> Throttle {
         self.throttle(queue, Some(Debt::default()))
     }
 
-    /// For callers who cannot take another's name or make up a new one. None of them can then get another refused.
+    /// A throttle with only a budget for each caller, so that no caller can get another refused. Use it for callers who
+    /// cannot take another's name or make up a new one.
     pub fn separate(&self, queue: &'static str) -> Throttle {
         self.throttle(queue, None)
     }
@@ -100,7 +101,7 @@ impl Throttle {
     }
 }
 
-/// One failure in each `every`, after a first `burst`.
+/// Allows `burst` failures at once, and then one in each period of `every`.
 #[derive(Clone, Copy)]
 struct Rate {
     every: Duration,
@@ -127,12 +128,12 @@ impl Debt {
 struct Budgets {
     shared: Option<Debt>,
     callers: HashMap<String, Debt>,
-    /// At this many callers, those who owe nothing are forgotten.
+    /// When `callers` reaches this size, those whose bucket is empty are removed.
     sweep_at: usize,
 }
 
 impl Budgets {
-    /// Charges for one failure, or for nothing if either budget has no room.
+    /// Charges for one failure. If either budget has no room, it charges nothing and returns false.
     fn charge(&mut self, caller: &str, now: Instant) -> bool {
         let Some(own) = self.callers.get(caller).copied().unwrap_or_default().charged(EACH_CALLER, now) else {
             return false;

@@ -13,7 +13,7 @@ pub struct TooLarge {
     pub column: u64,
 }
 
-/// The top-level keys that have an anchor in their value. It stops at a syntax error, and leaves that to the reader.
+/// The top-level keys that have an anchor in their value. It stops at a syntax error, which `read_yaml` then reports.
 pub fn fields_with_anchors(text: &str) -> Result<BTreeSet<String>, TooLarge> {
     let (mut fields, mut field) = (BTreeSet::new(), String::new());
     // Each list or map that is open: its anchor, and the count before it.

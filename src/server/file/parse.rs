@@ -44,7 +44,7 @@ pub fn parse(bytes: &[u8]) -> Result<Services, BadFile> {
     for (key, node) in map(&root, "the file")? {
         match normal(key).as_str() {
             "services" => list = Some(items(node, "services")?),
-            // Values for services to share. Compose files name such fields `x-...`.
+            // Such fields hold values that the services share. Compose files name them `x-...`.
             other if other.starts_with("x-") || anchored.contains(&key.value) => {}
             other => {
                 return Err(bad(key, format!("{}: is not a field; {}", excerpt(other), suggest(other, &["services"]))));

@@ -1,4 +1,5 @@
-//! Notices a file's endpoint that has stopped, so that nobody stays pinned to it. There is no kubelet to say so.
+//! Probes the endpoints of the services file, so that no session stays pinned to one that has stopped. There is no
+//! kubelet to report that.
 
 use std::collections::HashSet;
 use std::io::ErrorKind;
@@ -16,7 +17,8 @@ const EVERY: Duration = Duration::from_secs(1);
 const AT_ONCE: usize = 256;
 
 pub async fn run(keeper: Keeper) -> anyhow::Result<()> {
-    // A refusal counts only from an endpoint that once accepted: this host's loopback may not be Envoy's.
+    // A refused connection counts only if the endpoint once accepted one, since this host's loopback may not be
+    // Envoy's.
     let mut reached: HashSet<PodUid> = HashSet::new();
     loop {
         let targets: Vec<(PodUid, SocketAddr)> = keeper.read(|fleet, _| {

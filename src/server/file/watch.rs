@@ -20,7 +20,7 @@ const POLL_EVERY: Duration = Duration::from_millis(200);
 pub fn start(path: PathBuf, keeper: Keeper) -> anyhow::Result<impl Future<Output = anyhow::Result<()>>> {
     let mut handled = read(&path);
     if let Err(error) = load(&path, &handled, &keeper) {
-        // A restart must not turn a typo into an outage.
+        // Carry on with the stored services, if there are any, so that a restart does not turn a typo into an outage.
         ensure!(keeper.read(|fleet, _| fleet.services().next().is_some()), error);
         complain(&error);
     }
@@ -29,7 +29,8 @@ pub fn start(path: PathBuf, keeper: Keeper) -> anyhow::Result<impl Future<Output
         loop {
             tokio::time::sleep(POLL_EVERY).await;
             let current = tokio::task::block_in_place(|| read(&path));
-            // Only what was read twice alike: half a file may be valid, and would drain the other half.
+            // Load the file only once two reads agree. A half-written file may be valid, and would drain the endpoints
+            // that it lacks.
             if current == seen && current != handled {
                 match tokio::task::block_in_place(|| load(&path, &current, &keeper)) {
                     Ok(()) => tracing::info!("{}: loaded", path.display()),
@@ -71,7 +72,8 @@ fn apply(fleet: &mut Fleet, file: Services, now: Time) {
         fleet.pods().map(|pod| pod.spec().uid.clone()).filter(|uid| !file.pods.contains_key(uid)).collect();
     for name in &retired {
         let ports = fleet.service(name).map(|service| service.spec.ports.clone()).unwrap_or_default();
-        // A new service on its listener gets all the traffic, so its own sessions are out of reach.
+        // If another service takes over a removed one's listener, it gets all the traffic. The removed service's
+        // sessions are then unreachable, so it is deleted without a drain.
         if file.services.iter().any(|spec| spec.ports == ports) {
             fleet.delete_service(name);
         }

@@ -7,7 +7,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use super::quota::Limit;
 use crate::cluster::admission::MAX_REVIEW_BYTES;
 
-/// The names and values of a request's header fields, and its target.
+/// The limit on a request's target plus the names and values of its header fields.
 pub const MAX_HEADER_BYTES: usize = 16 << 10;
 /// This much of each body is outside [`Limits::bodies`], so that large requests cannot crowd out small ones.
 pub const SMALL_BODY_BYTES: usize = 4 << 10;
@@ -23,7 +23,7 @@ pub struct Limits {
     pub percent_of_files: u64,
     /// Connections that have not finished their TLS handshake.
     pub handshakes: Limit,
-    /// HTTP/2 streams on one connection. Clients are told, and wait or open another connection.
+    /// HTTP/2 streams on one connection. Clients are told the limit, and wait or open another connection.
     pub streams: u32,
     /// Open requests. A call to ext_proc counts only until its first answer; `--max-streams` bounds it from then on.
     pub requests: Limit,
@@ -67,8 +67,8 @@ impl Limits {
         requests: Limit { total: 8192, per_peer: 512 },
         body_bytes: MAX_REVIEW_BYTES,
         bodies: Limit { total: 64 << 20, per_peer: 3 * MAX_REVIEW_BYTES },
-        // The API server gives up an idle connection after 90 s. If we closed it first, a review could be on its way,
-        // and that pod would be made without the hook.
+        // Longer than the 90 s after which the API server closes an idle connection. If we closed it first, we could
+        // lose a review that is on its way, and that pod would be made without the hook.
         idle: Duration::from_secs(100),
         ..Self::MESH
     };
@@ -101,7 +101,7 @@ impl Limits {
         if let Some(total) = usize::try_from(files).ok().filter(|files| *files < self.connections.total) {
             self.connections = Limit { total, per_peer: self.connections.per_peer.min(total / 2) };
         }
-        // Callers that have proved nothing yet never get all of the connections.
+        // Unfinished handshakes, whose callers are still unverified, may take at most half of the connections.
         self.handshakes.total = self.handshakes.total.min(self.connections.total / 2);
         self.handshakes.per_peer = self.handshakes.per_peer.min(self.handshakes.total / 2);
         self

@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limit {
     pub total: usize,
-    /// What one address may hold while no other holds any. It shrinks in step with what the others leave, so that
-    /// it takes many greedy peers, and not only `total / per_peer` of them, to leave a newcomer nothing.
+    /// The most that one address may hold. It shrinks in proportion to what the other addresses leave free, so it takes
+    /// far more than `total / per_peer` greedy peers to leave a newcomer nothing.
     pub per_peer: usize,
 }
 

@@ -26,7 +26,8 @@ use super::port::{Port, Refusal};
 use super::quota::Permit;
 use crate::envoy::ext_proc;
 
-/// Tells handlers the caller's address. A header, since gRPC handlers pass on only those; a caller's own is replaced.
+/// The header that tells handlers the caller's address, since gRPC handlers pass on only headers. Any value that the
+/// caller sent is replaced.
 const PEER_HEADER: &str = "x-drainkeeper-peer";
 /// xDS and LRS, whose requests are streams that last as long as the proxy does.
 const ENVOY_SERVICES: &str = "/envoy.service.";
@@ -37,7 +38,7 @@ pub fn peer_address(headers: &HeaderMap) -> IpAddr {
     address.unwrap_or(Ipv4Addr::UNSPECIFIED.into())
 }
 
-/// One connection's way to the site.
+/// The hyper service that passes one connection's requests to the site.
 #[derive(Clone)]
 pub struct Handler(pub Arc<Connection>);
 
@@ -135,7 +136,8 @@ struct Upload {
     connection: Arc<Connection>,
     held: Arc<Mutex<Held>>,
     deadline: Instant,
-    /// Only its first bytes have a deadline, and only each of its messages has a size limit, which gRPC applies.
+    /// True for an xDS or LRS stream. Only its first bytes have a deadline, and gRPC limits the size of each message
+    /// instead of the whole body.
     is_long_lived: bool,
     received: usize,
 }
