@@ -8,10 +8,11 @@ imagePullSecrets: []
 
 # The longest that any drain may last, even if a Service's max-drain is longer.
 maxDrainCeiling: 24h
-# How long a routing change may take to reach every proxy. A draining pod is held for at least this long.
+# How long a routing change may take to reach every proxy. A draining pod is held for this long even if it has no
+# sessions.
 settle: 2s
-# The most sessions of one Service. Beyond that, a new session replaces one that its pod may have lost (dormant) or whose
-# id no client has sent back (unreturned). If there is none, it is served unpinned: the balancer picks its pod.
+# The most sessions of one Service. Beyond that, a new session replaces one that its pod may have lost (dormant) or
+# whose id no client has sent back (unreturned). If there is none, it is served unpinned, so the balancer picks its pod.
 maxSessions: 1000000
 # The most open requests that one replica follows for one Service. Past that, it still routes established sessions, but
 # serves new sessions unpinned.

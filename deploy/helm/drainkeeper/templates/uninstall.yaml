@@ -1,5 +1,6 @@
 {{- /* A Job that removes what the given parts of drainkeeper added to the cluster. It runs after the coordinator has
-lost its rights for those parts, so the coordinator cannot put anything back. Arguments: root, name, hook and parts. */}}
+lost its rights for those parts, so the coordinator cannot put anything back.
+Arguments: root, name, hook and parts. */}}
 {{- define "drainkeeper.cleanUp" }}
 {{- $root := .root }}
 ---
