@@ -1,4 +1,4 @@
-//! `drainkeeper resume`. It writes to the workload itself, so the caller's own rights decide, and it needs no coordinator.
+//! `drainkeeper resume`. It patches the workload directly, with the caller's own rights, and needs no coordinator.
 
 use super::client::Cluster;
 use super::say;
@@ -6,7 +6,7 @@ use crate::lifecycle::restart_guard;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// KIND/NAME, KIND NAME or NAME, such as deployment/chat
+    /// The workload, as KIND/NAME, KIND NAME or NAME, such as deployment/chat
     #[arg(value_name = "WORKLOAD", required = true, num_args = 1..=2)]
     workload: Vec<String>,
     /// The workload's namespace [default: the kubeconfig's]

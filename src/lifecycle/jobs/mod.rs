@@ -23,7 +23,7 @@ use crate::cluster::plain;
 use crate::session::settings::{excerpt, parse_bool};
 
 const LABEL: &str = "drainkeeper.io/finish-sidecars";
-/// Within the time that the API server gives the webhook.
+/// The time limit for reading a namespace. It is shorter than the webhook's timeout.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, clap::Args)]
@@ -32,7 +32,7 @@ pub struct Options {
     /// End the sidecars of pods labelled drainkeeper.io/finish-sidecars when their work has ended
     #[arg(long)]
     jobs: bool,
-    /// Whether --jobs makes them native sidecars: auto (from Kubernetes 1.33), true or false
+    /// Whether --jobs turns sidecars into native sidecars: auto (from Kubernetes 1.33), true or false
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     jobs_native_sidecars: Support,
 }
@@ -56,7 +56,7 @@ pub async fn start(options: &Options, context: &Context) -> anyhow::Result<Optio
 enum Choice {
     On,
     Off,
-    /// Counts as off.
+    /// The label's value is invalid, which counts as off.
     Bad(String),
 }
 

@@ -1,4 +1,5 @@
-//! Restart always, unless a condition holds. Then the pod is failed, and its owner gets no other from that template.
+//! The restart guard lets a pod restart until a failure matches its condition. Then the guard fails the pod, and
+//! refuses its owner any more pods from the same template.
 
 mod admission;
 mod check;
@@ -32,7 +33,7 @@ use crate::session::settings::parse_bool;
 /// The user's annotations on a pod.
 const CONDITION: &str = "drainkeeper.io/restart-unless";
 const DRY_RUN: &str = "drainkeeper.io/restart-dry-run";
-/// Ours: its recent failures, and why it was failed.
+/// The guard's annotations on a pod: its recent failures, and why the guard failed it.
 const HISTORY: &str = "drainkeeper.io/failures";
 const CAUSE: &str = "drainkeeper.io/stopped-because";
 /// The label on a stopped owner, and what its annotations start with.
@@ -41,16 +42,16 @@ const STOPPED: &str = "drainkeeper.io/stopped";
 #[derive(Clone, clap::Args)]
 #[group(skip)]
 pub struct Options {
-    /// Stop pods whose drainkeeper.io/restart-unless holds
+    /// Stop restarting a pod when the condition in its annotation drainkeeper.io/restart-unless is true
     #[arg(long)]
     restart_guard: bool,
-    /// Only say what would be stopped
+    /// Have the restart guard stop nothing, and only report in Events what it would stop
     #[arg(long, value_name = "BOOL", default_value = "false", action = clap::ArgAction::Set, value_parser = parse_bool)]
     restart_guard_dry_run: bool,
-    /// A condition that the annotation can name
+    /// Define a named condition for use in drainkeeper.io/restart-unless
     #[arg(long, value_name = "NAME=CEL")]
     restart_guard_condition: Vec<String>,
-    /// More text that marks a create or start error as a security-denial
+    /// An extra phrase that makes a container's create or start error match the condition security-denial
     #[arg(long, value_name = "TEXT")]
     restart_guard_denial_phrase: Vec<String>,
 }
@@ -85,7 +86,7 @@ struct Guard {
 }
 
 impl Guard {
-    /// An Event on each of `objects`, and a line in the log.
+    /// Publishes an Event on each of `objects`, and logs one line.
     fn tell(&self, objects: Vec<ObjectReference>, kind: EventType, reason: &str, note: &str) {
         if let Some(top) = objects.last() {
             tracing::info!(namespace = top.namespace, kind = top.kind, name = top.name, "{reason}: {note}");
