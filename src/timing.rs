@@ -16,6 +16,8 @@ pub const REACH: Duration = Duration::from_millis(750);
 pub(crate) const WRITE_PATIENCE: Duration = Duration::from_millis(500);
 /// A process that stood still for this long may have had requests routed without it.
 pub(crate) const STALL: Duration = Duration::from_millis(1500);
+/// How often each thread that serves proxies checks that it has not fallen that far behind.
+pub(crate) const LAG_PROBE: Duration = Duration::from_millis(200);
 
 /// How long the answer to a hook waits for news while sessions hold the pod.
 pub(crate) const HOOK_LONG_POLL: Duration = Duration::from_secs(2);
@@ -32,6 +34,11 @@ pub(crate) const SILENT_AFTER: Duration = Duration::from_millis(2500);
 /// A replica that has said nothing for this long is dead, and what it alone knew is lost.
 pub const DEAD_AFTER: Duration = Duration::from_secs(5);
 
+/// How long another replica's word for a pod lasts, should that replica die without taking it back.
+pub(crate) const PEERS_POD_TTL: Duration = Duration::from_secs(3600);
+/// How often a replica repeats that word for each of its pods.
+pub(crate) const REPEAT_PODS_EVERY: Duration = Duration::from_secs(1500);
+
 /// How long a proxy routes a session without asking again.
 pub const TRUST: Duration = Duration::from_secs(5);
 /// The shortest `idle-timeout` with which proxies may use their cache. The coordinator does not see the end of a
@@ -47,7 +54,8 @@ const _: () = {
     assert!(is_shorter(HOOK_LONG_POLL, HOOK_REPORT_TTL));
     assert!(is_shorter(HEARTBEAT_IN_A_DRAIN, HEARTBEAT_TTL) && is_shorter(HEARTBEAT_TTL, DEAD_AFTER));
     assert!(is_shorter(HEARTBEAT, SILENT_AFTER) && is_shorter(SILENT_AFTER, DEAD_AFTER));
-    assert!(is_shorter(STALL, HEALTH_CHECK_TIMEOUT));
+    assert!(is_shorter(STALL.saturating_add(LAG_PROBE), HEALTH_CHECK_TIMEOUT));
     assert!(is_shorter(HEALTH_CHECK_INTERVAL.saturating_add(HEALTH_CHECK_TIMEOUT), MESSAGE_TIMEOUT));
+    assert!(is_shorter(REPEAT_PODS_EVERY.saturating_mul(2), PEERS_POD_TTL));
     assert!(is_shorter(TRUST, SHORTEST_CACHED_IDLE));
 };

@@ -63,7 +63,7 @@ pub(super) enum Turn {
     None,
     /// Its answer will show which pod has the session of this key.
     First(SessionKey),
-    /// An earlier request has no answer yet, and the pods have changed since it was sent.
+    /// An earlier request has no answer yet, and this one might not reach the same pod.
     Waiting,
 }
 

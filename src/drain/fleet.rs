@@ -15,6 +15,7 @@ use super::placement::Target;
 pub use super::policy::Policy;
 use super::record::{Outbox, Record};
 use super::replica::Heartbeat;
+pub(crate) use super::scope::Memory;
 use super::state::Phase;
 use super::status::DrainStatus;
 pub use super::topology::{Pod, Service, Traffic};
@@ -260,9 +261,8 @@ impl Fleet {
         self.0.sessions_on(pod)
     }
 
-    /// While memory is short, every table counts as full.
-    pub(crate) fn set_memory_short(&mut self, is_short: bool) {
-        self.0.scopes_mut().set_memory_short(is_short);
+    pub(crate) fn set_memory(&mut self, memory: Memory) {
+        self.0.scopes_mut().set_memory(memory);
     }
 
     /// Returns whether there was such a session.
@@ -436,8 +436,8 @@ impl Fleet {
         self.0.replicas()
     }
 
-    pub(crate) fn peer_ids(&self) -> Vec<String> {
-        self.0.peer_ids()
+    pub(crate) fn peers_refills(&self) -> Vec<(String, Time)> {
+        self.0.peers_refills()
     }
 
     pub fn is_cut_off(&self) -> bool {

@@ -12,7 +12,7 @@ use super::record::{HeartbeatDetail, Record};
 use super::replica::{Heartbeat, PeerPodLoad};
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::time::Time;
-use crate::timing::{DEAD_AFTER, HEARTBEAT_TTL, SILENT_AFTER};
+use crate::timing::{DEAD_AFTER, HEARTBEAT_TTL, REPEAT_PODS_EVERY, SILENT_AFTER};
 
 /// How long a record waits for our own watch to show what it is about.
 const WATCH_LAG: Duration = Duration::from_secs(3600);
@@ -35,8 +35,9 @@ pub(super) struct Peers {
     changed: Time,
     /// When this replica last read the store in place of the log.
     pub last_refill: Time,
-    /// Another replica has done that, and has yet to be told of our pods.
+    /// The others are to be told of our pods: one of them has done that, or `REPEAT_PODS_EVERY` has passed.
     pub owes_pods: bool,
+    repeated_pods: Time,
     /// Records of services that our own watch has yet to show, and when the first of each came.
     early_ids: HashMap<Name, (Time, VecDeque<Record>)>,
     early_pods: HashMap<PodUid, (Time, PodRecord)>,
@@ -65,8 +66,10 @@ impl Peers {
         self.others.len()
     }
 
-    pub fn ids(&self) -> Vec<String> {
-        self.others.keys().cloned().collect()
+    /// Each replica's id, and when it last read the store in place of the log.
+    pub fn refills(&self) -> Vec<(String, Time)> {
+        let last_refill = |peer: &Peer| peer.detail.as_ref().map_or(Time(0), |detail| detail.last_refill);
+        self.others.iter().map(|(id, peer)| (id.clone(), last_refill(peer))).collect()
     }
 
     pub fn is_any_holding(&self) -> bool {
@@ -180,6 +183,9 @@ impl Peers {
     pub fn note_synced(&mut self, now: Time) -> Vec<Dead> {
         self.synced = now;
         let linked = *self.linked.get_or_insert(now);
+        if !self.others.is_empty() && now >= linked.max(self.repeated_pods) + REPEAT_PODS_EVERY {
+            (self.owes_pods, self.repeated_pods) = (true, now);
+        }
         let dead = self.others.extract_if(.., |_, peer| now >= linked.max(peer.heard) + DEAD_AFTER);
         let dead: Vec<Dead> = dead
             .map(|(id, peer)| {

@@ -306,7 +306,9 @@ end
 local function hand_over_missed(handle)
   local body = table.concat(missed, "\n\n")
   missed, missed_keys, missed_bytes = {}, {}, 0
-  if post(handle, "/proxy/v1/missed", body)[":status"] >= "500" and missed_bytes + #body < 4 * MAX_MISSED_BYTES then
+  local status = post(handle, "/proxy/v1/missed", body)[":status"]
+  local may_pass_later = status >= "500" or status == "408" or status == "429"
+  if may_pass_later and missed_bytes + #body < 4 * MAX_MISSED_BYTES then
     keep_missed(body)
   end
 end

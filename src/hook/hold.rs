@@ -7,13 +7,12 @@ use anyhow::{Context, anyhow};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::markers::{Hold, Markers, Sign};
+use super::markers::{Hold, Markers, Sign, now};
 use super::protocol::{Answer, Question};
 use super::traffic::{Sample, Traffic};
 use super::{handler, http, watchdog};
 use crate::cluster::plan::{Handler, Plan};
 use crate::session::time::Time;
-use crate::store::keeper::now;
 
 const POLL: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_millis(500);

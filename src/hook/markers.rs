@@ -7,9 +7,16 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use crate::session::time::Time;
+
+/// The time in the markers: since the node's boot. Every container reads the same, and nobody can step it.
+pub(super) fn now() -> Time {
+    let since_boot = clock_gettime(ClockId::Boottime);
+    Time(since_boot.tv_sec as u64 * 1000 + since_boot.tv_nsec as u64 / 1_000_000)
+}
 
 #[derive(Clone)]
 pub struct Markers(PathBuf);

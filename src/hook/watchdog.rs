@@ -12,9 +12,8 @@ use anyhow::Context;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::markers::{Markers, Sign};
+use super::markers::{Markers, Sign, now};
 use crate::cluster::plan::{HOOK_BINARY, Plan};
-use crate::store::keeper::now;
 
 const POLL: Duration = Duration::from_millis(200);
 /// What the kubelet leaves between a preStop that ran out of time and SIGKILL.

@@ -21,7 +21,6 @@ use crate::cluster::index::SharedIndex;
 use crate::cluster::plan::PodPort;
 use crate::drain::fleet::Fleet;
 use crate::drain::model::Report;
-use crate::drain::state::Hold;
 use crate::hook::protocol::{Answer, PATH, Question};
 use crate::session::id::PodUid;
 use crate::session::time::Time;
@@ -71,15 +70,6 @@ async fn hold(
         let waited = asked.elapsed() >= if is_nearly_done { SHORT_WAIT } else { LONG_WAIT };
         // When the last session ends, the release needs a fresh report, so answer at once to make the hook send one.
         if !wait || waited || answer == Answer::Released || is_nearly_done != was_nearly_done {
-            // If the only hold is for other replicas, answer with an error. Should that last, the hook releases the pod
-            // as it would with no coordinator, instead of waiting for the deadline.
-            if hooks
-                .keeper
-                .read(|fleet, now| fleet.drain_status(&caller.uid, now))
-                .is_some_and(|drain| drain.holds == [Hold::Replicas])
-            {
-                return Err(unavailable("another replica, or the store, does not answer"));
-            }
             return Ok(Json(answer));
         }
         sleep(POLL).await;

@@ -90,6 +90,12 @@ pub async fn serve(
     // thread, which halves the CPU cost of an ext_proc call.
     let threads = available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
     let threads = site.processor.is_some().then(|| LocalPoolHandle::new(threads));
+    let mut lag_probes = Vec::new();
+    if let Some((threads, processor)) = threads.as_ref().zip(site.processor.as_ref()) {
+        for (index, processor) in std::iter::repeat_n(processor.clone(), threads.num_threads()).enumerate() {
+            lag_probes.push(AbortOnDropHandle::new(threads.spawn_pinned_by_idx(|| processor.watch_for_lag(), index)));
+        }
+    }
     let (port, mut connections) = (Arc::new(port), JoinSet::new());
     let errors = Sparingly::default();
     while let Some(accepted) = closing.run_until_cancelled(listener.accept()).await {

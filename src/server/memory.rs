@@ -7,13 +7,14 @@ use std::time::Duration;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+use crate::drain::fleet::Memory;
 use crate::store::keeper::Keeper;
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 /// Percentages of the limit. Memory is short from `HIGH`, and plentiful again under `LOW`.
 const LOW: u64 = 75;
 const HIGH: u64 = 85;
-/// At this percentage and above, memory is short however many sessions have ended.
+/// At this percentage and above, memory is short for every namespace, however many sessions have ended.
 const CEILING: u64 = 95;
 /// cgroup v1 spells "no limit" as a number near 2^63.
 const UNLIMITED: u64 = 1 << 60;
@@ -52,8 +53,12 @@ impl State {
         }
     }
 
-    fn is_short(self) -> bool {
-        matches!(self, Self::Short { .. })
+    fn memory(self, Reading { used, limit, .. }: Reading) -> Memory {
+        match self {
+            Self::Enough { .. } => Memory::Enough,
+            Self::Short { .. } if used.saturating_mul(100) < CEILING.saturating_mul(limit) => Memory::Short,
+            Self::Short { .. } => Memory::Exhausted,
+        }
     }
 }
 
@@ -64,39 +69,42 @@ pub fn watch(keeper: Keeper, registry: &mut Registry) -> impl Future<Output = an
     registry.register("memory_limit_bytes", "The cgroup's limit on memory, or 0", limit_bytes.clone());
     registry.register("memory_short", "1 while memory is short and new sessions are served unpinned", short.clone());
     async move {
-        let mut state = State::PLENTY;
+        let (mut state, mut memory) = (State::PLENTY, Memory::Enough);
         loop {
             let own = |file| read_to_string(Path::new("/proc/self").join(file)).unwrap_or_default();
             // Read each time, since a pod can be resized in place.
             let (used, limit) = (anonymous_bytes(&own("status")), limit_of(&own("cgroup"), "/sys/fs/cgroup".as_ref()));
-            let (used, was_short) = (used.unwrap_or(0), state.is_short());
-            state = limit.map_or(State::PLENTY, |limit| {
+            let (used, before) = (used.unwrap_or(0), memory);
+            (state, memory) = limit.map_or((State::PLENTY, Memory::Enough), |limit| {
                 let sessions = keeper.read(|fleet, _| fleet.services().map(|service| service.table.total()).sum());
-                state.next(Reading { used, limit, sessions })
+                let reading = Reading { used, limit, sessions };
+                let state = state.next(reading);
+                (state, state.memory(reading))
             });
             let limit = limit.unwrap_or(0);
-            if state.is_short() != was_short {
-                keeper.update(|fleet, _| fleet.set_memory_short(state.is_short()));
-                log_change(state.is_short(), used >> 20, limit >> 20);
+            if memory != before {
+                keeper.update(|fleet, _| fleet.set_memory(memory));
+                log_change(memory, used >> 20, limit >> 20);
             }
             used_bytes.set(used as i64);
             limit_bytes.set(limit as i64);
-            short.set(state.is_short().into());
+            short.set((memory != Memory::Enough).into());
             tokio::time::sleep(CHECK_EVERY).await;
         }
     }
 }
 
-fn log_change(is_short: bool, used_mib: u64, limit_mib: u64) {
-    if is_short {
-        tracing::warn!(
-            used_mib,
-            limit_mib,
-            "memory is short, so the session tables count as full; raise the limit (resources.limits.memory in the chart)"
-        );
-    } else {
-        tracing::info!(used_mib, limit_mib, "memory is no longer short");
-    }
+fn log_change(memory: Memory, used_mib: u64, limit_mib: u64) {
+    let tables = match memory {
+        Memory::Enough => return tracing::info!(used_mib, limit_mib, "memory is no longer short"),
+        Memory::Short => "the session tables of the largest namespaces",
+        Memory::Exhausted => "all session tables",
+    };
+    tracing::warn!(
+        used_mib,
+        limit_mib,
+        "memory is short, so {tables} count as full; raise the limit (resources.limits.memory in the chart)"
+    );
 }
 
 /// The anonymous memory in `/proc/self/status`. The cgroup's own count is not used, since it includes cached files,
@@ -129,8 +137,15 @@ mod tests {
         let mut state = State::PLENTY;
         readings.map(|(used, sessions)| {
             state = state.next(Reading { used, limit: 100, sessions });
-            state.is_short()
+            matches!(state, State::Short { .. })
         })
+    }
+
+    #[test]
+    fn a_shortage_reaches_every_namespace_only_at_the_ceiling() {
+        let at = |used| Reading { used, limit: 100, sessions: 1000 };
+        let memory = [84, 85, 94, 95].map(|used| State::PLENTY.next(at(used)).memory(at(used)));
+        assert_eq!(memory, [Memory::Enough, Memory::Short, Memory::Short, Memory::Exhausted]);
     }
 
     #[test]

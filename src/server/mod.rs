@@ -112,8 +112,8 @@ async fn open_keeper(store: Store, policy: Policy, tasks: &mut Tasks) -> anyhow:
             Ok(Keeper::in_memory(policy))
         }
         Store::Embedded(dir) => {
-            let (store, contents) = Embedded::open_records(&dir)?;
-            let (keeper, journal) = Keeper::with_records(policy, contents);
+            let (store, (keeper, journal)) =
+                Embedded::open_with(&dir, |contents| Keeper::with_records(policy, contents))?;
             tasks.spawn("store", store.run(journal));
             Ok(keeper)
         }

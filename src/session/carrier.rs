@@ -44,6 +44,11 @@ impl Carrier {
         }
     }
 
+    /// Whether a proxy can hash on it.
+    pub(crate) fn is_hashable(&self) -> bool {
+        matches!(self, Self::Header(_) | Self::Cookie(_) | Self::Query(_))
+    }
+
     pub fn is_in_url(&self) -> bool {
         !matches!(self, Self::Header(_) | Self::Cookie(_))
     }

@@ -43,6 +43,13 @@ impl Used {
             && self.scheme.minted_in.iter().any(|source| source.names_a_path() && source.applies_to(request))
     }
 
+    /// Whether that credential is a password, as opposed to a token that is to be renewed.
+    pub(crate) fn is_login_password(&self, request: &Headers) -> bool {
+        let is_basic =
+            |value: &str| value.trim().split(' ').next().is_some_and(|word| word.eq_ignore_ascii_case("basic"));
+        self.is_login_credential(request) && request.first(AUTHORIZATION).is_some_and(is_basic)
+    }
+
     pub(crate) fn cookie_name(&self) -> Option<&str> {
         if let Some(Carrier::Cookie(name)) = &self.carrier { Some(name) } else { None }
     }

@@ -14,6 +14,12 @@ pub enum Ending {
     StreamClose,
 }
 
+impl Ending {
+    pub(crate) fn names_an_id(&self) -> bool {
+        matches!(self, Self::Request(pattern) if pattern.has_id())
+    }
+}
+
 impl FromStr for Ending {
     type Err = String;
 

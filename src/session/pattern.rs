@@ -122,6 +122,10 @@ impl RequestPattern {
         self.path.is_some()
     }
 
+    pub(crate) fn has_id(&self) -> bool {
+        self.path.as_ref().is_some_and(PathTemplate::has_id)
+    }
+
     /// The method of every request that matches, and a text in its path. Either is empty if there is none.
     pub fn landmarks(&self) -> (&str, &str) {
         let mut segments = self.path.iter().flat_map(|path| &path.segments);

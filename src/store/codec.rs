@@ -113,3 +113,7 @@ fn decode_pin(bytes: &[u8]) -> anyhow::Result<Pin> {
     let (started, last_used) = (Time(u64::from_be_bytes(*started)), Time(u64::from_be_bytes(*last_used)));
     Ok(Pin { owner: str::from_utf8(owner)?.into(), standing, started, last_used })
 }
+
+pub(crate) fn is_pin_key(key: &[u8]) -> bool {
+    key.first() == Some(&PIN)
+}

@@ -2,6 +2,7 @@
 
 use std::fs::{DirBuilder, OpenOptions};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,15 +30,18 @@ const DETAILS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("details");
 const CACHE_BYTES: usize = 16 << 20;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
+type Reading<'a> = StoredRecords<&'a mut dyn Iterator<Item = Record>>;
+
 pub struct Embedded(Database, Mutex<Codec>);
 
 impl Embedded {
     /// Opens or makes the store in `dir`. One that cannot be read is refused, never replaced.
     pub fn open(dir: &Path) -> anyhow::Result<(Self, Contents)> {
-        Self::open_records(dir).map(|(store, contents)| (store, contents.into()))
+        Self::open_with(dir, |contents| contents.into())
     }
 
-    pub(crate) fn open_records(dir: &Path) -> anyhow::Result<(Self, StoredRecords)> {
+    /// As `open`. `load` gets the records one by one, so that they need not all be in memory at once.
+    pub(crate) fn open_with<T>(dir: &Path, load: impl FnOnce(Reading) -> T) -> anyhow::Result<(Self, T)> {
         let path = dir.join(FILE_NAME);
         // The file holds the key that ids are hashed with.
         let file = DirBuilder::new().recursive(true).mode(0o700).create(dir).and_then(|()| {
@@ -45,14 +49,14 @@ impl Embedded {
         });
         file.with_context(|| format!("cannot write {}; give --state-dir a writable directory", path.display()))?;
         // redb panics on some kinds of damage.
-        let opened = std::panic::catch_unwind(|| match Database::builder().set_cache_size(CACHE_BYTES).create(&path) {
-            Ok(database) => Self(database, Mutex::default()).read(),
+        let open = || match Database::builder().set_cache_size(CACHE_BYTES).create(&path) {
+            Ok(database) => Self(database, Mutex::default()).read(load),
             Err(DatabaseError::DatabaseAlreadyOpen) => {
                 bail!("another drainkeeper has it open; stop that one, or give this one its own --state-dir")
             }
             Err(error) => Err(damaged(error)),
-        });
-        opened
+        };
+        catch_unwind(AssertUnwindSafe(open))
             .unwrap_or_else(|_| Err(damaged("its pages are inconsistent")))
             .context(format!("store {}", path.display()))
     }
@@ -107,12 +111,12 @@ impl Embedded {
         Ok(transaction.commit()?)
     }
 
-    fn read(self) -> anyhow::Result<(Self, StoredRecords)> {
+    fn read<T>(self, load: impl FnOnce(Reading) -> T) -> anyhow::Result<(Self, T)> {
         let transaction = self.0.begin_read().map_err(damaged)?;
         if transaction.list_tables().map_err(damaged)?.next().is_none() {
-            let contents = Contents::empty();
-            self.initialise(&contents.key)?;
-            return Ok((self, contents.into()));
+            let Contents { key, alive, .. } = Contents::empty();
+            self.initialise(&key)?;
+            return Ok((self, load(StoredRecords { key, alive, records: &mut std::iter::empty() })));
         }
         let meta = transaction.open_table(META).map_err(damaged)?;
         let field = |name: &str| Some(meta.get(name).ok()??.value().to_vec());
@@ -128,16 +132,19 @@ impl Embedded {
             Err(TableError::TableDoesNotExist(_)) => None,
             details => Some(details.map_err(damaged)?),
         };
-        let (mut records, mut codec) = (Vec::new(), Codec::default());
-        for entry in transaction.open_table(RECORDS).map_err(damaged)?.iter().map_err(damaged)? {
-            let (key, value) = entry.map_err(damaged)?;
-            let detail =
-                details.as_ref().map(|details| details.get(key.value())).transpose().map_err(damaged)?.flatten();
+        let (values, mut codec) = (transaction.open_table(RECORDS).map_err(damaged)?, Codec::default());
+        let decoded = values.iter().map_err(damaged)?.map(|entry| -> anyhow::Result<Option<Record>> {
+            let (key, value) = entry?;
+            let detail = details.as_ref().map(|details| details.get(key.value())).transpose()?.flatten();
             let detail = detail.as_ref().map(|detail| detail.value()).unwrap_or_default();
-            records.extend(codec.decode(key.value(), value.value(), detail, false).map_err(damaged)?);
-        }
+            codec.decode(key.value(), value.value(), detail, false)
+        });
+        let mut damage: Option<anyhow::Error> = None;
+        let mut records = decoded.map_while(|record| record.map_err(|error| damage = Some(error)).ok()).flatten();
+        let loaded = load(StoredRecords { key: HashKey(key), alive, records: &mut records });
+        damage.map_or(Ok(()), |error| Err(damaged(error)))?;
         *self.1.lock() = codec;
-        Ok((self, StoredRecords { key: HashKey(key), alive, records }))
+        Ok((self, loaded))
     }
 
     fn initialise(&self, key: &HashKey) -> anyhow::Result<()> {

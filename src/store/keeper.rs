@@ -64,15 +64,18 @@ pub struct Update {
 
 impl Keeper {
     pub fn in_memory(policy: Policy) -> Self {
-        Self::new(policy, Contents::empty().into(), None, Arc::new(SystemClock::start()), rand::random())
+        Self::new(policy, StoredRecords::from(Contents::empty()), None, Arc::new(SystemClock::start()), rand::random())
     }
 
     /// The journal is for the store that had `contents`.
     pub fn stored(policy: Policy, contents: Contents) -> (Self, Journal) {
-        Self::with_records(policy, contents.into())
+        Self::with_records(policy, StoredRecords::from(contents))
     }
 
-    pub(crate) fn with_records(policy: Policy, contents: StoredRecords) -> (Self, Journal) {
+    pub(crate) fn with_records(
+        policy: Policy,
+        contents: StoredRecords<impl IntoIterator<Item = Record>>,
+    ) -> (Self, Journal) {
         let (writer, journal) = journal::channel();
         (Self::new(policy, contents, Some(writer), Arc::new(SystemClock::start()), rand::random()), journal)
     }
@@ -80,7 +83,7 @@ impl Keeper {
     /// `seed` is a random number, which names the replica.
     pub(crate) fn new(
         policy: Policy,
-        contents: StoredRecords,
+        contents: StoredRecords<impl IntoIterator<Item = Record>>,
         store: Option<Writer>,
         clock: Arc<dyn Clock>,
         seed: u64,
@@ -100,6 +103,13 @@ impl Keeper {
         };
         let (id, stopping) = (format!("{seed:016x}"), CancellationToken::new());
         Self(Arc::new(Shared { state: Mutex::new(state), store, id, replicated: policy.shared, clock, stopping }))
+    }
+
+    /// Adds more of what the store held at the start, before this replica serves.
+    pub(crate) fn load(&self, records: Vec<Record>) {
+        let (mut state, now) = (self.0.state.lock(), self.now());
+        records.into_iter().for_each(|record| state.fleet.load_record(record, now));
+        state.last_active = self.now();
     }
 
     /// The fleet's time.

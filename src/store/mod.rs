@@ -30,11 +30,11 @@ impl Contents {
     }
 }
 
-/// As [`Contents`], with whole records.
-pub(crate) struct StoredRecords {
+/// As [`Contents`], with whole records, which may be read one by one.
+pub(crate) struct StoredRecords<R = Vec<Record>> {
     pub key: HashKey,
     pub alive: Option<Time>,
-    pub records: Vec<Record>,
+    pub records: R,
 }
 
 impl From<Contents> for StoredRecords {
@@ -43,8 +43,8 @@ impl From<Contents> for StoredRecords {
     }
 }
 
-impl From<StoredRecords> for Contents {
-    fn from(StoredRecords { key, alive, records }: StoredRecords) -> Self {
+impl<R: IntoIterator<Item = Record>> From<StoredRecords<R>> for Contents {
+    fn from(StoredRecords { key, alive, records }: StoredRecords<R>) -> Self {
         Self { key, alive, changes: records.into_iter().map(Change::from).collect() }
     }
 }

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::listeners::listener_changes;
 use crate::kube::workload::{Spec, Workload};
-use crate::kube::{event, get, kubectl, minicluster, own_pods, text, upgrade};
+use crate::kube::{drainkeeper, event, get, kubectl, minicluster, own_pods, text, upgrade};
 use crate::support::client::Client;
 use crate::support::sessions::{Kind, Session, Traffic, close_all};
 use crate::support::streams::{Stream, StreamKind};
@@ -79,6 +79,23 @@ async fn whole() {
     };
     until("both replicas to serve", 90, is_whole).await;
     pause(0.5).await;
+}
+
+#[tokio::test]
+#[ignore = "needs a cluster; `make test` runs it"]
+async fn a_hook_holds_an_idle_pod_while_the_store_is_away() {
+    let workload = Spec::new("storeless").set("idle-timeout", "3s").deploy().await;
+    let pod = workload.only_pod().await.name;
+    kubectl("-n drainkeeper scale deployment drainkeeper-valkey --replicas 0").await;
+    let is_away = async || drainkeeper("status").await.contains("store_away").then_some(());
+    until("the store to be missed", 30, is_away).await;
+    workload.delete(&pod).await;
+    // A hook that got no answer would let go after `idle-timeout`.
+    pause(15.0).await;
+    let sigterm = workload.noted(&pod, "sigterm");
+    kubectl("-n drainkeeper scale deployment drainkeeper-valkey --replicas 1").await;
+    assert_eq!(sigterm, None);
+    workload.gone(&pod, 90).await;
 }
 
 #[tokio::test]

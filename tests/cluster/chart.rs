@@ -64,6 +64,15 @@ async fn the_memory_limit_follows_max_sessions_unless_the_user_has_set_one() {
 }
 
 #[tokio::test]
+#[ignore = "needs the lab's Helm; `make test` runs it"]
+async fn valkey_is_full_before_it_reaches_its_memory_limit() {
+    let valkey = async |values: &str| render(&format!("--set {values} -s templates/valkey.yaml")).await.unwrap();
+    let limited = valkey("valkey.resources.limits.memory=1Gi").await;
+    assert!(limited.split_whitespace().collect::<String>().contains(r#"--maxmemory-"536870912""#), "{limited}");
+    assert!(!valkey("valkey.resources=null").await.contains("maxmemory"));
+}
+
+#[tokio::test]
 #[ignore = "needs a cluster; `make test` runs it"]
 async fn the_coordinator_finds_the_memory_limit_that_the_chart_gave_it() {
     let address = format!("{}:9090", text(&own_pods("coordinator").await[0]["status"]["podIP"]));

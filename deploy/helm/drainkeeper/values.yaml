@@ -43,6 +43,7 @@ valkey:
     tag: "8.1"
     pullPolicy: IfNotPresent
   podSecurityContext: { runAsUser: 999, runAsGroup: 999, fsGroup: 999 }
+  # If you set limits.memory, Valkey counts as full at half of it, so that it is not killed.
   resources:
     requests: { cpu: 50m, memory: 64Mi }
 

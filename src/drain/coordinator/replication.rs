@@ -20,8 +20,8 @@ impl Coordinator {
         1 + self.peers.count()
     }
 
-    pub fn peer_ids(&self) -> Vec<String> {
-        self.peers.ids()
+    pub fn peers_refills(&self) -> Vec<(String, Time)> {
+        self.peers.refills()
     }
 
     pub fn is_any_replica_holding(&self) -> bool {

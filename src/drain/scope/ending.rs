@@ -34,6 +34,8 @@ impl SessionScope<'_> {
         let over = over.filter(|(id, record)| self.can_end(exchange, id, record));
         let (ours, theirs): (Vec<_>, Vec<_>) = over.partition(|(id, _)| self.is_sticky(&id.used));
         let subject = theirs.into_iter().min_by_key(|(id, record)| !self.is_personal(id, &record.id));
+        let ours: Vec<_> =
+            ours.into_iter().filter(|(_, record)| !self.is_another_tabs(exchange, record.session)).collect();
         subject.into_iter().chain(ours).for_each(|(_, record)| _ = self.end_session(record.session, now));
         true
     }
@@ -77,6 +79,15 @@ impl SessionScope<'_> {
             self.set_slot(session, carried.key, Slot::UNSEEN_COOKIE, true, now);
         }
         is_unseen && is_that_cookie
+    }
+
+    /// Our cookie shares a session with the id of the browser's first tab. Returns whether the request is another tab's.
+    fn is_another_tabs(&self, exchange: &Exchange, session: SessionKey) -> bool {
+        let ids = self.table.ids_of(session);
+        let mut of_tab = exchange.ids.iter().filter(|id| id.used.cookie_name().is_none()).peekable();
+        ids.0.iter().any(|id| id.slots.iter().any(|change| !change.slot.is_cookie()))
+            && of_tab.peek().is_some()
+            && of_tab.all(|id| ids.get(id.key).is_none())
     }
 
     /// Whether a logout that carries this id is about its session, which other clients may be using.

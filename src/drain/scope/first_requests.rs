@@ -1,6 +1,7 @@
 //! A client's own id is a session from its first request, although only the answer shows which pod has it.
 //!
-//! Until then, a second request goes the same way by itself, unless the pods have changed. In that case it waits.
+//! Until then, a second request goes the same way by itself. It waits if the pods have changed, or if the proxy chose
+//! the first one's pod and cannot hash the two alike.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -11,6 +12,7 @@ use crate::drain::exchange::{Exchange, Turn};
 use crate::drain::model::Name;
 use crate::drain::placement::{Route, Target};
 use crate::drain::topology::{Balance, Topology, address_in};
+use crate::session::carrier::Carrier;
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::time::Time;
 
@@ -25,6 +27,8 @@ struct FirstRequest {
     ready_pods: usize,
     /// `None` if the proxy chose the pod.
     pod: Option<PodUid>,
+    /// Where it had the id, if a proxy can hash that.
+    hashed_in: Option<Carrier>,
     /// How many requests with the id have gone that way and have no answer.
     unanswered: u32,
 }
@@ -60,18 +64,21 @@ impl SessionScope<'_> {
         now: Time,
     ) -> Route {
         let (endpoints, balance) = (self.endpoints, self.endpoints.balance());
+        let carrier = exchange.routing_id().and_then(|id| id.used.carrier.as_ref());
+        let hashed_in = carrier.filter(|carrier| carrier.is_hashable() && !matches!(route, Route::Placed(..))).cloned();
         let Some(first) = self.state.first_requests.0.get_mut(&key) else {
             if self.peers.awaits_first_answer(self.name(), key) {
                 exchange.turn = Turn::Waiting;
             } else if exchange.followed && route != Route::Refused {
                 let pod = if let Route::Placed(uid, _) = &route { Some(uid.clone()) } else { None };
-                let first = FirstRequest { began: now, ready_pods: balance.ready_pods, pod, unanswered: 1 };
+                let first = FirstRequest { began: now, ready_pods: balance.ready_pods, pod, hashed_in, unanswered: 1 };
                 self.state.first_requests.0.insert(key, first);
                 exchange.turn = Turn::First(key);
             }
             return route;
         };
-        if first.pod.is_none() && first.is_contested(balance, self.policy.settle) {
+        let is_hashed_alike = hashed_in.is_some() && hashed_in == first.hashed_in;
+        if first.pod.is_none() && (!is_hashed_alike || first.is_contested(balance, self.policy.settle)) {
             exchange.turn = Turn::Waiting;
             return route;
         }

@@ -6,6 +6,7 @@ use crate::drain::exchange::{CarriedId, CarriedSession, Exchange};
 use crate::drain::faults::FaultKind;
 use crate::drain::record::RemovalCause;
 use crate::session::claim::AUTHORIZATION;
+use crate::session::ending::Ending;
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::reading::{Mint, Reading, Via};
 use crate::session::slot::Slot;
@@ -164,8 +165,11 @@ impl SessionScope<'_> {
             // Each of a browser's tabs may have such an id, and `ended-by` must end only the tab's own.
             let may_be_a_tabs =
                 self.is_sticky(&carried.used) && !mint.slot.is_cookie() && !mint.scheme.ended_by.is_empty();
+            // The same goes for each of a user's jobs, if `ended-by` ends one by naming it.
+            let may_be_a_jobs =
+                !is_replaced && !mint.slot.is_cookie() && mint.scheme.ended_by.iter().any(Ending::names_an_id);
             let joins = is_rotation || (self.is_personal(carried, &id) && (is_replaced || !is_passed_around()));
-            (is_related && joins && !may_be_a_tabs).then_some(Parent { session, id, is_replaced })
+            (is_related && joins && !may_be_a_tabs && !may_be_a_jobs).then_some(Parent { session, id, is_replaced })
         };
         exchange.ids_on(pod).filter_map(as_parent).min_by_key(|parent| !parent.is_replaced)
     }

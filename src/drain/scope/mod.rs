@@ -20,6 +20,7 @@ use std::net::SocketAddr;
 
 use self::first_requests::FirstRequests;
 pub(super) use self::leases::grant;
+pub(crate) use self::limits::Memory;
 use self::limits::UsageByNamespace;
 use self::sharing::UnsharedUses;
 use self::streams::Streams;
@@ -52,7 +53,7 @@ struct Common {
     serial: u64,
     /// As of the last sweep.
     usage: UsageByNamespace,
-    is_memory_short: bool,
+    memory: Memory,
     /// When this replica's last gap ended.
     last_gap: Time,
     /// Pods that have served a session which the table lacks, until the coordinator has recorded that.
@@ -103,8 +104,8 @@ pub(super) struct SessionScope<'a> {
 
 impl Scopes {
     pub fn new(key: HashKey) -> Self {
-        let (nonce, serial, usage, is_memory_short, last_gap, untracked, counters, faults) = Default::default();
-        let common = Common { key, nonce, serial, usage, is_memory_short, last_gap, untracked, counters, faults };
+        let (nonce, serial, usage, memory, last_gap, untracked, counters, faults) = Default::default();
+        let common = Common { key, nonce, serial, usage, memory, last_gap, untracked, counters, faults };
         Self { by_service: HashMap::new(), common, discarded: Vec::new() }
     }
 
@@ -120,8 +121,8 @@ impl Scopes {
         self.common.nonce = nonce;
     }
 
-    pub fn set_memory_short(&mut self, is_short: bool) {
-        self.common.is_memory_short = is_short;
+    pub fn set_memory(&mut self, memory: Memory) {
+        self.common.memory = memory;
     }
 
     pub fn note_gap(&mut self, now: Time) {

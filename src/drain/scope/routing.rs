@@ -142,6 +142,10 @@ impl SessionScope<'_> {
     }
 
     fn identify(&self, exchange: &mut Exchange, Candidate { id, token, used }: Candidate, now: Time) {
+        // A password that many share would draw every login to one pod, and hold that until its deadline.
+        if used.is_login_password(&exchange.request) {
+            return;
+        }
         let token = token.map(|token| self.common.key.hash(&token));
         let key = token.filter(|key| self.session(*key, now).is_some()).unwrap_or_else(|| self.common.key.hash(&id));
         let found = self.session(key, now);

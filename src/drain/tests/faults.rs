@@ -190,6 +190,33 @@ fn a_replica_that_lost_its_place_in_the_log_hears_of_the_pods_that_it_missed() {
 }
 
 #[test]
+fn a_pod_that_only_another_replica_lists_is_known_for_as_long_as_that_one_runs() {
+    let mut cluster = Cluster::new(&[0, 0]);
+    cluster.on(0, |fleet, now| fleet.apply_pod(pod(3), now));
+    cluster.wait(3700);
+    cluster.call(0, 3);
+    cluster.wait(1);
+    assert_eq!(cluster.call(1, 3), pinned(3));
+}
+
+#[test]
+fn a_replica_that_lost_its_place_in_a_full_stores_log_hears_of_the_sessions_that_it_missed() {
+    let mut cluster = Cluster::new(&[0, 0]);
+    cluster.store.lock().is_full = true;
+    cluster.wait(1);
+    cluster.replicas[1].keeper.beat();
+    cluster.replicas[1].sync();
+    cluster.call(0, 1);
+    // Long enough for the log to drop the session, and too short to count as dead.
+    let other = cluster.replicas.remove(1);
+    cluster.wait_and(4, |cluster| cluster.replicas[0].keeper.beat());
+    assert_eq!(cluster.on(0, |fleet, _| fleet.replicas()), 2);
+    cluster.replicas.push(other);
+    cluster.wait(3);
+    assert_eq!(cluster.replicas[1].sessions(), 1);
+}
+
+#[test]
 fn a_restored_store_loses_the_sessions_of_a_released_pod() {
     let mut cluster = Cluster::new(&[0, 0]);
     let _stream = cluster.open(0, 1, STREAM);
@@ -348,6 +375,14 @@ fn a_session_that_a_route_moves_out_of_its_subset_holds_the_pod_that_serves_it()
     world.answer(&mut exchange, 2, OK);
     world.fleet.finish(&mut exchange, world.now);
     assert_eq!((world.sessions(1), world.sessions(2), world.route(SID)), (0, 1, pinned(2)));
+}
+
+#[test]
+fn a_session_is_pinned_through_a_subset_that_only_its_caller_defines() {
+    let mut world = World::new(&[], 2);
+    world.call(SID, 1, OK);
+    let theirs = Target { subset: "theirs".into(), ..target() };
+    assert_eq!(world.fleet.request(&theirs, SID.iter().copied().collect(), world.now).unwrap().route, pinned(1));
 }
 
 fn other() -> Name {

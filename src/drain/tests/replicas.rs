@@ -1,6 +1,7 @@
 //! Two replicas, with their changes carried over by hand, and the limits.
 
 use super::*;
+use crate::drain::fleet::Memory;
 use crate::drain::output::Change;
 use crate::drain::replica::DEAD_AFTER;
 
@@ -100,24 +101,41 @@ fn a_release_reaches_a_replica_whose_watch_is_behind() {
     assert_eq!(pair[1].released(1), Some((Reason::Operator, 1)));
 }
 
+/// Asks pod `n` of the service for a session with each id. Returns how many sessions the service has then.
+fn open_sessions(world: &mut World, name: &str, n: u8, ids: &[&str]) -> usize {
+    let name = Name::from(name);
+    world.fleet.apply_service(ServiceSpec { name: name.clone(), ..service(&[("session", "header:sid")]) });
+    world.apply(PodSpec { services: [(name.clone(), pod(n).services[&chat()].clone())].into(), ..pod(n) });
+    world.wait(1);
+    for id in ids {
+        let target = Target { service: name.clone(), port: 80, subset: String::new() };
+        let mut exchange = world.fleet.request(&target, Headers::from_iter([("sid", *id)]), world.now).unwrap();
+        world.answer(&mut exchange, n, OK);
+    }
+    world.fleet.service(&name).unwrap().table.total()
+}
+
 #[test]
 fn a_namespace_that_is_full_leaves_room_for_the_others() {
     let mut world = World::new(&[], 0);
     world.fleet.policy_mut().max_sessions = 2;
-    let mut open = |name: &str, n: u8| {
-        let name = Name::from(name);
-        world.fleet.apply_service(ServiceSpec { name: name.clone(), ..service(&[("session", "header:sid")]) });
-        world.apply(PodSpec { services: [(name.clone(), pod(n).services[&chat()].clone())].into(), ..pod(n) });
-        world.wait(1);
-        for id in ["a", "b", "c"] {
-            let target = Target { service: name.clone(), port: 80, subset: String::new() };
-            let mut exchange = world.fleet.request(&target, Headers::from_iter([("sid", id)]), world.now).unwrap();
-            world.answer(&mut exchange, n, OK);
-        }
-        world.fleet.service(&name).unwrap().table.total()
-    };
+    let mut open = |name: &str, n: u8| open_sessions(&mut world, name, n, &["a", "b", "c"]);
     let greedy = [1, 2, 3, 4, 5].map(|n| open(&format!("greedy/s{n}"), n));
     assert_eq!((greedy, open("modest/s", 6)), ([2, 2, 2, 2, 0], 2));
+}
+
+#[test]
+fn the_namespace_that_made_memory_short_is_the_first_to_go_without() {
+    let mut world = World::new(&[], 0);
+    open_sessions(&mut world, "greedy/s", 1, &["a", "b", "c", "d"]);
+    open_sessions(&mut world, "modest/s", 2, &["a"]);
+    let mut add_one = |memory: Memory, id: &str| {
+        world.fleet.set_memory(memory);
+        (open_sessions(&mut world, "greedy/s", 1, &[id]), open_sessions(&mut world, "modest/s", 2, &[id]))
+    };
+    assert_eq!(add_one(Memory::Short, "x"), (4, 2));
+    assert_eq!(add_one(Memory::Exhausted, "y"), (4, 2));
+    assert_eq!(add_one(Memory::Enough, "z"), (5, 3));
 }
 
 #[test]

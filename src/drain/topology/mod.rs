@@ -7,7 +7,6 @@ mod members;
 mod placement;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::time::Duration;
 
 pub use self::members::{Pod, Service, Traffic};
 pub(super) use self::placement::{Balance, Endpoints, Newcomer, address_in};
@@ -16,6 +15,7 @@ use super::output::PodRecord;
 use crate::session::id::PodUid;
 use crate::session::table::SessionTable;
 use crate::session::time::Time;
+use crate::timing::PEERS_POD_TTL;
 
 #[derive(Default)]
 pub(super) struct Topology {
@@ -26,9 +26,6 @@ pub(super) struct Topology {
     /// Pods that only another replica's sources have shown. Their sessions are routed, and nothing else is done for them.
     peers_pods: HashMap<PodUid, Pod>,
 }
-
-/// How long another replica's word for a pod lasts, should that replica die without taking it back.
-const PEERS_POD_TTL: Duration = Duration::from_secs(3600);
 
 /// What applying a service's spec did.
 #[derive(PartialEq, Eq)]

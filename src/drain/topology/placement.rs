@@ -84,9 +84,14 @@ impl<'a> Endpoints<'a> {
     }
 
     /// Where a session's owner can be reached. With `across-subsets`, every subset's cluster has it, as `DRAINING`.
+    ///
+    /// A subset in which no pod is known to be may come from a DestinationRule in the caller's namespace. The owner is
+    /// named then too, and the proxy balances the request if its cluster lacks that address.
     pub fn owner_address(&self, pod: &Pod, target: &Target) -> Option<SocketAddr> {
-        let anywhere = || pod.membership(&target.service)?.addresses.get(&target.port).copied();
-        if self.spec.settings.across_subsets { anywhere() } else { address_in(pod, target) }
+        let is_unknown_subset = || self.members().all(|member| address_in(member, target).is_none());
+        let anywhere = pod.membership(&target.service)?.addresses.get(&target.port).copied();
+        address_in(pod, target)
+            .or_else(|| anywhere.filter(|_| self.spec.settings.across_subsets || is_unknown_subset()))
     }
 
     /// Routes a request that has no owner.

@@ -13,7 +13,9 @@ use self::call::Call;
 pub(super) use self::messages::text;
 use super::chain::STAMP_HEADER;
 use super::framing;
+use crate::drain::faults::FaultKind;
 use crate::store::keeper::Keeper;
+use crate::timing::{LAG_PROBE, STALL};
 
 pub const METHOD: &str = "/envoy.service.ext_proc.v3.ExternalProcessor/Process";
 
@@ -37,6 +39,21 @@ impl Processor {
         self.process_request(Request::new(body)).await
     }
 
+    /// Records a gap whenever the thread that runs this is so far behind that proxies may have given up on its calls.
+    /// The keeper cannot see that, since other threads keep it busy.
+    pub(crate) async fn watch_for_lag(self) {
+        loop {
+            let since = self.keeper.now();
+            tokio::time::sleep(LAG_PROBE).await;
+            if self.keeper.now() > since + LAG_PROBE + STALL {
+                self.keeper.update(|fleet, now| {
+                    fleet.note_gap(since, now.rounded_up_to_second());
+                    fleet.note_fault(FaultKind::Stalled, now);
+                });
+            }
+        }
+    }
+
     pub(crate) async fn process_request(self, request: Request<Incoming>) -> Response {
         let stamp = request.headers().get(STAMP_HEADER).and_then(|field| field.to_str().ok()?.parse().ok());
         let mut call = Call::new(self.keeper, self.proxies, stamp, request.into_body());
@@ -50,5 +67,28 @@ impl Processor {
             Some((call.next_answer().await?, call.goes_on().then_some(call)))
         });
         framing::respond(stream::iter(first).chain(rest))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::drain::fleet::Policy;
+
+    #[tokio::test]
+    async fn a_thread_that_falls_behind_while_the_others_run_is_a_gap() {
+        let keeper = Keeper::in_memory(Policy::default());
+        tokio::spawn(Processor { keeper: keeper.clone(), proxies: Proxies::Mesh }.watch_for_lag());
+        tokio::task::yield_now().await;
+        let gaps = || keeper.read(|fleet, _| fleet.counters().gaps);
+        for _ in 0..20 {
+            std::thread::sleep(Duration::from_millis(100));
+            keeper.tick();
+        }
+        let before = gaps();
+        tokio::time::sleep(LAG_PROBE).await;
+        assert!(gaps() > before);
     }
 }

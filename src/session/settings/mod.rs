@@ -174,9 +174,7 @@ impl Settings {
 
     /// Whether a plain Envoy can hash every carrier. It has no hash policy for a part of a path, or for a body.
     pub fn is_hashable(&self) -> bool {
-        let hashable =
-            |carrier: &Carrier| matches!(carrier, Carrier::Header(_) | Carrier::Cookie(_) | Carrier::Query(_));
-        !self.carriers.is_empty() && self.body_carriers.is_empty() && self.carriers.iter().all(hashable)
+        !self.carriers.is_empty() && self.body_carriers.is_empty() && self.carriers.iter().all(Carrier::is_hashable)
     }
 
     /// Starts afresh each time, so the order in which settings arrive makes no difference.

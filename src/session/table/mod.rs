@@ -91,6 +91,10 @@ impl SessionTable {
         self.sessions.len()
     }
 
+    pub(crate) fn id_count(&self) -> usize {
+        self.sessions.len() + self.aliases.len()
+    }
+
     pub fn pin(&self, key: SessionKey) -> Option<&Pin> {
         self.find(key).map(|(_, entry)| &entry.pin)
     }

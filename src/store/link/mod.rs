@@ -11,6 +11,7 @@ use self::republish::Republish;
 use self::skew::Skew;
 use super::StoredRecords;
 use super::clock::Clock;
+use super::codec::is_pin_key;
 use super::journal::{self, Journal};
 use super::keeper::Keeper;
 use super::records::Codec;
@@ -33,7 +34,7 @@ const MAX_BACKLOG: usize = 200_000;
 /// The least and the most time between two tries to fill in what a full store did not keep.
 const RESTORE_BACKOFF: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(300));
 
-/// What a store held when a replica started.
+/// What a store held when a replica started, but for the sessions. [`Link::load_sessions`] reads those.
 pub(crate) struct Loaded {
     table: Table,
     log_cursor: String,
@@ -73,7 +74,8 @@ struct Outage {
 struct Unstored {
     retry_at: Time,
     backoff: Duration,
-    replicas: Vec<String>,
+    /// The other replicas, each with the time of its last refill.
+    replicas: Vec<(String, Time)>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -86,7 +88,8 @@ impl Loaded {
         let joined = store.join(ours, false).await?;
         let (mut codec, mut records, mut cursor) = (Codec::default(), Vec::new(), Some(0));
         while let Some(at) = cursor {
-            let (next, page) = store.scan(at).await?;
+            let (next, mut page) = store.scan(at).await?;
+            page.retain(|(key, ..)| !is_pin_key(key));
             records.extend(decode_all(&mut codec, page)?);
             cursor = (next != 0).then_some(next);
         }
@@ -127,6 +130,18 @@ impl<S: SharedStore> Link<S> {
 
     pub fn keeper(&self) -> &Keeper {
         &self.keeper
+    }
+
+    /// Loads the sessions a page at a time, so that a start needs no more memory than the table. It can be repeated.
+    pub async fn load_sessions(&mut self) -> anyhow::Result<()> {
+        let mut cursor = Some(0);
+        while let Some(at) = cursor {
+            let (next, mut page) = self.store.scan(at).await?;
+            page.retain(|(key, ..)| is_pin_key(key));
+            self.keeper.load(decode_all(&mut self.codec, page)?);
+            cursor = (next != 0).then_some(next);
+        }
+        Ok(())
     }
 
     /// Writes what has queued up, after waiting at most `patience` for anything to, and reads the log.
@@ -235,9 +250,9 @@ impl<S: SharedStore> Link<S> {
     async fn republish_a_page(&mut self) -> anyhow::Result<()> {
         let now = self.keeper.now();
         if let Some(unstored) = self.unstored.as_mut().filter(|_| self.republish.is_none()) {
-            // A replica that has started since has not read in the log what the store did not keep.
-            let replicas = self.keeper.read(|fleet, _| fleet.peer_ids());
-            let has_newcomer = replicas.iter().any(|id| !unstored.replicas.contains(id));
+            // A replica that has started or refilled since has not read in the log what the store did not keep.
+            let replicas = self.keeper.read(|fleet, _| fleet.peers_refills());
+            let has_newcomer = replicas.iter().any(|replica| !unstored.replicas.contains(replica));
             unstored.replicas = replicas;
             if has_newcomer || (!self.is_full && now >= unstored.retry_at) {
                 unstored.backoff = RESTORE_BACKOFF.1.min(unstored.backoff * 2);
@@ -340,7 +355,11 @@ impl<S: SharedStore> Link<S> {
         if is_full && self.unstored.is_none() {
             self.unstored = Some(self.keeper.update(|fleet, now| {
                 fleet.set_fault(FaultKind::StoreFull, true);
-                Unstored { retry_at: now + RESTORE_BACKOFF.0, backoff: RESTORE_BACKOFF.0, replicas: fleet.peer_ids() }
+                Unstored {
+                    retry_at: now + RESTORE_BACKOFF.0,
+                    backoff: RESTORE_BACKOFF.0,
+                    replicas: fleet.peers_refills(),
+                }
             }));
         }
     }

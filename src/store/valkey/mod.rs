@@ -28,20 +28,17 @@ pub async fn open(
     policy: Policy,
 ) -> anyhow::Result<(Keeper, impl Future<Output = anyhow::Result<()>>)> {
     let (mut client, clock) = (Client::new(address.clone()), Arc::new(SystemClock::start()));
-    let mut complained: Option<Instant> = None;
+    let mut waiting = Waiting { address: &address, complained: None };
     let loaded = loop {
         match load(&mut client, Table { key: HashKey(rand::random()), born: clock.now() }).await {
             Ok(loaded) => break loaded,
-            Err(error) if error.is::<Unreadable>() => return Err(error).context(format!("store {address}")),
-            Err(error) if complained.is_none_or(|at| at.elapsed() > COMPLAIN_EVERY) => {
-                tracing::warn!("store {address}: {error:#}; waiting for it; check --store and its password");
-                complained = Some(Instant::now());
-            }
-            Err(_) => {}
+            Err(error) => waiting.after(error).await?,
         }
-        tokio::time::sleep(RETRY).await;
     };
     let mut link = Link::new(client, address.to_string(), loaded, policy, clock, rand::random());
+    while let Err(error) = link.load_sessions().await {
+        waiting.after(error).await?;
+    }
     // The others must know of this replica before any proxy does.
     link.step(Duration::ZERO).await;
     let keeper = link.keeper().clone();
@@ -51,6 +48,28 @@ pub async fn open(
         }
     };
     Ok((keeper, run))
+}
+
+/// A replica that starts waits for a store that is away, and refuses one that it cannot read.
+struct Waiting<'a> {
+    address: &'a Address,
+    complained: Option<Instant>,
+}
+
+impl Waiting<'_> {
+    /// Returns when it is time to try again.
+    async fn after(&mut self, error: anyhow::Error) -> anyhow::Result<()> {
+        let address = self.address;
+        if error.is::<Unreadable>() {
+            return Err(error).context(format!("store {address}"));
+        }
+        if self.complained.is_none_or(|at| at.elapsed() > COMPLAIN_EVERY) {
+            tracing::warn!("store {address}: {error:#}; waiting for it; check --store and its password");
+            self.complained = Some(Instant::now());
+        }
+        tokio::time::sleep(RETRY).await;
+        Ok(())
+    }
 }
 
 async fn load(client: &mut Client, ours: Table) -> anyhow::Result<Loaded> {

@@ -51,3 +51,11 @@ securityContext:
   capabilities: { drop: [ALL] }
   seccompProfile: { type: RuntimeDefault }
 {{- end }}
+
+{{- /* A Kubernetes quantity, such as 2.5Gi, in bytes. */}}
+{{- define "drainkeeper.bytes" }}
+{{- $quantity := . | default 0 | toString }}
+{{- $unit := regexFind "[A-Za-z]*$" $quantity }}
+{{- $units := dict "m" 0.001 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
+{{- mulf (trimSuffix $unit $quantity | float64) (get $units $unit | default 1) | int64 }}
+{{- end }}

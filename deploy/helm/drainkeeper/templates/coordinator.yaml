@@ -213,10 +213,7 @@ the user raised only the request.
 {{- $resources := deepCopy (.Values.resources | default dict) }}
 {{- $limits := $resources.limits | default dict }}
 {{- if and $resources (not (hasKey $limits "memory")) }}
-{{- $request := ($resources.requests | default dict).memory | default 0 | toString }}
-{{- $unit := regexFind "[A-Za-z]*$" $request }}
-{{- $units := dict "m" 0.001 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
-{{- $twiceRequested := divf (mulf 2 (trimSuffix $unit $request | float64) (get $units $unit | default 1)) 1048576 }}
+{{- $twiceRequested := divf (include "drainkeeper.bytes" ($resources.requests | default dict).memory) 524288 }}
 {{- $forSessions := addf 1024 (divf .Values.maxSessions 512) }}
 {{- $limit := maxf $twiceRequested $forSessions | ceil | int64 }}
 {{- $_ := set $resources "limits" (set $limits "memory" (printf "%dMi" $limit)) }}

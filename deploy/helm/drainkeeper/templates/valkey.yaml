@@ -32,6 +32,11 @@ spec:
             - $(PASSWORD)
             - --save
             - ""
+            {{- with ((.Values.valkey.resources).limits).memory }}
+            {{- /* The rest of the limit is for fragmentation, buffers, and the fork that rewrites the file. */}}
+            - --maxmemory
+            - {{ div (include "drainkeeper.bytes" .) 2 | quote }}
+            {{- end }}
             {{- if .Values.persistence.enabled }}
             - --appendonly
             - "yes"

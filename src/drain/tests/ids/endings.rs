@@ -86,3 +86,19 @@ fn a_logout_with_an_unknown_id_does_not_end_the_credential_beside_it() {
         app.assert_one_session(&["GET /\ntenant: acme"]);
     }
 }
+
+#[test]
+fn deleting_a_job_ends_neither_its_users_login_nor_the_other_jobs() {
+    let mut app = App::with(&[
+        ("session", "cookie:s, path:/jobs/{id}"),
+        ("minted-in", "location on POST /jobs"),
+        ("ended-by", "DELETE /jobs/{id}"),
+    ]);
+    app.call("POST /login", "200\nset-cookie: s=ann", "");
+    for job in [1, 2] {
+        app.call("POST /jobs\ncookie: s=ann", &format!("201\nlocation: /jobs/{job}"), "");
+    }
+    app.call("DELETE /jobs/1\ncookie: s=ann", "200", "");
+    let routes = ["GET /\ncookie: s=ann", "GET /jobs/2", "GET /jobs/1"].map(|request| app.route(request));
+    assert_eq!(routes, [pinned(1), pinned(1), Route::Balanced]);
+}

@@ -32,6 +32,17 @@ fn a_second_request_waits_only_once_the_pods_have_changed() {
 }
 
 #[test]
+fn a_second_request_waits_if_the_proxy_cannot_have_hashed_both_alike() {
+    for (first, second) in [("GET /own/1", "GET /own/1"), ("GET /?q=1", "GET /\ns: 1")] {
+        let mut app = App::new("header:s, query:q, path:/own/{id}");
+        app.0.wait(2);
+        let first = app.begin(first);
+        assert_eq!(first.route, Route::Balanced);
+        assert!(app.begin(second).awaits_first_answer(), "{second}");
+    }
+}
+
+#[test]
 fn a_wait_that_runs_out_is_counted_and_the_first_pod_keeps_the_session() {
     let mut app = App::new("header:s");
     let first = app.begin(REQUEST);

@@ -85,6 +85,16 @@ fn users_who_share_a_known_credential_stay_separate() {
 }
 
 #[test]
+fn a_password_that_has_been_pinned_draws_no_login_to_a_draining_pod() {
+    let mut app = token_app();
+    app.call("GET /info\nauthorization: Basic team", "200", "");
+    app.call("GET /info\nauthorization: Bearer older", "200", "");
+    app.drain(1);
+    assert_eq!(app.route("POST /login\nauthorization: Basic team"), Route::Balanced);
+    assert_eq!(app.route("POST /login\nauthorization: Bearer older"), pinned(1));
+}
+
+#[test]
 fn parallel_logins_leave_their_credential_unpinned() {
     let mut app = token_app();
     let mut logins = ["ann", "bob"].map(|token| (token, app.begin("POST /login\nauthorization: Basic team")));

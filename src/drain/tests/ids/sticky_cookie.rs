@@ -65,9 +65,14 @@ fn the_cookie_also_routes_an_end_that_names_its_id() {
 
 #[test]
 fn one_tabs_logout_does_not_end_another_tab_that_has_the_same_cookie() {
-    let mut app = App::with(&[("session", "sticky-cookie, header:tab"), ("ended-by", "DELETE /session")]);
-    let ours = app.call_on(1, "POST /session", "200\ntab: first").unwrap();
-    app.call(&format!("POST /session\ncookie: {ours}"), "200\ntab: second", "");
-    app.call(&format!("DELETE /session\ncookie: {ours}\ntab: first"), "200", "");
-    app.assert_one_session(&[&format!("GET /\ncookie: {ours}\ntab: second")]);
+    for (closed, kept) in [("first", "second"), ("second", "first")] {
+        let mut app = App::with(&[("session", "sticky-cookie, header:tab"), ("ended-by", "DELETE /session")]);
+        let ours = app.call_on(1, "POST /session", "200\ntab: first").unwrap();
+        app.call(&format!("POST /session\ncookie: {ours}"), "200\ntab: second", "");
+        for _ in 0..2 {
+            app.call(&format!("DELETE /session\ncookie: {ours}\ntab: {closed}"), "200", "");
+        }
+        assert_eq!(app.route(&format!("GET /\ntab: {kept}")), pinned(1), "{closed}");
+        app.assert_one_session(&[&format!("GET /\ncookie: {ours}\ntab: {kept}")]);
+    }
 }

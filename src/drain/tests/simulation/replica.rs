@@ -70,7 +70,8 @@ impl Replica {
         let clock = Arc::new(VirtualClock { time: connection.time.clone(), skew_ms, step_ms: 0.into() });
         let table = Table { key: HashKey(blake3::hash(&seed.to_be_bytes()).into()), born: clock.now() };
         let loaded = Loaded::from_store(&mut connection, &table).now_or_never().unwrap().unwrap();
-        let link = Link::new(connection, "simulated".into(), loaded, policy, clock.clone(), seed);
+        let mut link = Link::new(connection, "simulated".into(), loaded, policy, clock.clone(), seed);
+        link.load_sessions().now_or_never().unwrap().unwrap();
         let (step, is_paused, has_lagging_watch, unshown, behind_since, orphans) = Default::default();
         let mut replica = Self {
             keeper: link.keeper().clone(),
