@@ -23,6 +23,16 @@ struct Case {
     /// The control's hash policy: on the same id, or on a cookie that Envoy sets.
     hash: Value,
     sessions: usize,
+    extra: Extra,
+}
+
+/// The sessions that drainkeeper counts beside the one that each client reports.
+enum Extra {
+    None,
+    /// A request without cookies, such as a browser's for the manifest, is offered a cookie that never comes back.
+    Unreturned,
+    /// Those, and one for each client's call through a second API, until that is idle.
+    Calls,
 }
 
 struct Run {
@@ -73,8 +83,13 @@ impl Case {
         let used = clients.run("use").await;
         assert_eq!((&used.errors[..], used.on(leaving)), (&[][..], held));
         let drain = rig.drain_of(leaving).await;
-        assert!(drain["phase"] == "DRAINING" && drain["sessions"] == held, "{held} sessions, but {drain}");
-        assert_eq!(rig.sessions().await, (self.sessions + late) as u64);
+        let [all, unreturned] = ["sessions", "sessionsUnreturned"].map(|field| drain[field].as_u64().unwrap() as usize);
+        let is_counted_right = match self.extra {
+            Extra::None => all == held && rig.sessions().await == (self.sessions + late) as u64,
+            Extra::Unreturned => all - unreturned == held,
+            Extra::Calls => (held..=held + self.sessions).contains(&(all - unreturned)),
+        };
+        assert!(drain["phase"] == "DRAINING" && is_counted_right, "{held} sessions, but {drain}");
 
         assert_eq!(clients.run("close").await.errors, [""; 0]);
         let closed = std::time::Instant::now();
@@ -116,6 +131,7 @@ async fn tomcat_keeps_a_form_login_until_its_logout() {
         settings: "session: servlet\nended-by: POST /shop/logout.jsp",
         hash: json!({ "cookie": { "name": "JSESSIONID" } }),
         sessions: 100,
+        extra: Extra::None,
     };
     case.compare().await;
 }
@@ -130,6 +146,7 @@ async fn socket_io_polls_and_upgrades_through_a_drain_without_a_400() {
         settings: "session: socket.io",
         hash: json!({ "query_parameter": { "name": "sid" } }),
         sessions: 500,
+        extra: Extra::None,
     };
     let refused = |counts: Vec<String>| counts.iter().map(|count| count.parse::<u32>().unwrap()).sum::<u32>();
     let [alone, kept] = case.compare().await.map(refused);
@@ -147,6 +164,7 @@ async fn mcp_keeps_its_sessions_over_streamable_http() {
         settings: "session: mcp",
         hash: json!({ "header": { "header_name": "mcp-session-id" } }),
         sessions: 100,
+        extra: Extra::None,
     };
     case.compare().await;
 }
@@ -161,6 +179,7 @@ async fn mcp_keeps_its_sessions_over_sse() {
         settings: "session: mcp-sse",
         hash: json!({ "query_parameter": { "name": "sessionId" } }),
         sessions: 100,
+        extra: Extra::None,
     };
     case.compare().await;
 }
@@ -176,6 +195,7 @@ async fn chromedriver_keeps_its_browsers_until_they_quit() {
         settings: "session: webdriver",
         hash: json!({ "header": { "header_name": ":path", "regex_rewrite": rewrite } }),
         sessions: 4,
+        extra: Extra::None,
     };
     case.compare().await;
 }
@@ -195,6 +215,7 @@ async fn flask_keeps_busy_users_whose_cookie_changes_on_every_answer() {
         settings: "session: flask",
         hash: envoys_own_cookie(),
         sessions: 12,
+        extra: Extra::None,
     };
     case.compare().await;
 }
@@ -209,6 +230,7 @@ async fn streamlit_takes_uploads_from_two_tabs_through_a_drain() {
         settings: "session: streamlit\nidle-timeout: 10s",
         hash: envoys_own_cookie(),
         sessions: 2,
+        extra: Extra::None,
     };
     case.compare().await;
 }
@@ -223,6 +245,7 @@ async fn gradio_takes_a_browsers_upload_through_a_drain() {
         settings: "session: gradio\nidle-timeout: 10s",
         hash: envoys_own_cookie(),
         sessions: 2,
+        extra: Extra::Unreturned,
     };
     case.compare().await;
 }
@@ -237,6 +260,7 @@ async fn gradio_keeps_the_state_of_callers_without_cookies() {
         settings: "session: gradio\nidle-timeout: 10s",
         hash: json!({ "query_parameter": { "name": "session_hash" } }),
         sessions: 20,
+        extra: Extra::Calls,
     };
     case.compare().await;
 }
