@@ -7,6 +7,8 @@ mod doctor;
 pub mod envoy_binary;
 mod plugin;
 mod progress;
+#[cfg(test)]
+mod reference_tests;
 mod release;
 mod render;
 mod restart;
@@ -93,6 +95,7 @@ enum Command {
     },
     /// Print a shell's completion script
     Completions {
+        /// The shell that will read them
         #[arg(ignore_case = true)]
         shell: clap_complete::Shell,
     },

@@ -19,7 +19,7 @@ use anyhow::ensure;
 use serde::Serialize;
 use serde_json::json;
 
-pub(super) use self::check::Check;
+pub(in crate::cli) use self::check::Check;
 use self::survey::Survey;
 use super::{Format, View, say};
 use crate::drain::state::plural;
