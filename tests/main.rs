@@ -11,3 +11,4 @@ mod kube;
 mod lifecycle;
 mod slow;
 mod support;
+mod tutorial;
