@@ -39,7 +39,7 @@ async fn its_commands_print_what_it_says() {
     println!("{printed}");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 
-    let (mut lines, mut pods) = (printed.lines(), HashMap::new());
+    let (mut lines, mut pods) = (printed.lines(), HashMap::<&str, &str>::new());
     for expected in blocks("text").flat_map(str::lines) {
         let role = ["chat-OLD", "chat-NEW"].into_iter().find(|role| expected.contains(role));
         let pattern = role.map_or(expected.into(), |role| expected.replace(role, pods.get(role).unwrap_or(&"chat-…")));
