@@ -1,9 +1,12 @@
-//! How the core grows: memory per session, look-ups against the table's size, and events against the cluster's.
+//! How the core grows: memory per session, look-ups against the table's size, events against the cluster's, and
+//! a group's WorkloadEntries against its pods.
 
+use std::collections::BTreeMap;
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use drainkeeper::cluster::index::{Index, Seen};
+use drainkeeper::cluster::index::{Index, Seen, Unit};
+use drainkeeper::cluster::istio::overlay;
 use drainkeeper::drain::exchange::Upstream;
 use drainkeeper::drain::fleet::{Fleet, Policy};
 use drainkeeper::drain::model::Name;
@@ -13,9 +16,10 @@ use drainkeeper::session::id::HashKey;
 use drainkeeper::session::message::Headers;
 use drainkeeper::session::time::Time;
 use k8s_openapi::api::core::v1::{Pod, Service};
-use serde_json::json;
+use serde_json::{Value, json};
 
 const PODS_PER_SERVICE: usize = 10;
+const HASH: &str = "rollouts-pod-template-hash";
 const ROUNDS: usize = 21;
 
 /// A cluster as the coordinator's watches would show it.
@@ -99,14 +103,69 @@ impl Cluster {
     }
 }
 
+/// An Argo Rollout with a stable and a canary Service, and the WorkloadEntries that the coordinator would write for it.
+struct Canary {
+    cluster: Cluster,
+    entries: BTreeMap<Unit, BTreeMap<Name, Value>>,
+    most_entries: usize,
+    writes: usize,
+}
+
+impl Canary {
+    /// From the start of the release to the scale-down of the old version.
+    fn release(pods: usize) -> Self {
+        let mut canary = Self { cluster: Cluster::new(0), entries: BTreeMap::new(), most_entries: 0, writes: 0 };
+        let (old, new) = (0..pods, pods..2 * pods);
+        old.clone().for_each(|n| canary.see(pod_with(n, true, json!({ "app": "chat", HASH: "old" }))));
+        ["stable", "canary"].iter().for_each(|service| canary.select(service, "old"));
+        new.for_each(|n| canary.see(pod_with(n, true, json!({ "app": "chat", HASH: "new" }))));
+        ["canary", "stable"].iter().for_each(|service| canary.select(service, "new"));
+        old.for_each(|n| canary.see(Seen::Pod(Name::new("shop", format!("p{n}")), None)));
+        canary
+    }
+
+    fn select(&mut self, name: &str, version: &str) {
+        let metadata = json!({
+            "namespace": "shop", "name": name, "uid": name,
+            "labels": { "drainkeeper.io/long-drain": "true" }, "annotations": { "drainkeeper.io/group": "chat" },
+        });
+        let spec = json!({ "selector": { "app": "chat", HASH: version }, "ports": [{ "name": "http", "port": 80 }] });
+        let service: Service = serde_json::from_value(json!({ "metadata": metadata, "spec": spec })).unwrap();
+        self.see(Seen::Service(Name::new("shop", name), Some(Box::new((&service).into()))));
+    }
+
+    /// Counts the entries that the event adds, changes or removes. Those of a pod that no Service selects yet count
+    /// from when one does.
+    fn see(&mut self, seen: Seen) {
+        self.cluster.see(seen);
+        let Cluster { index, fleet, now, .. } = &mut self.cluster;
+        fleet.advance(*now);
+        for uid in fleet.take_output().pods.into_iter().map(Unit::Pod).chain(index.take_effects().stale) {
+            let Unit::Pod(pod) = &uid else { continue };
+            let wanted =
+                fleet.pod(pod).zip(index.pod_by_uid(pod)).map(|(pod, info)| overlay::entries(index, fleet, pod, info));
+            let wanted: BTreeMap<Name, Value> = wanted.into_iter().flatten().map(|it| (it.name, it.body)).collect();
+            let before = self.entries.remove(&uid).unwrap_or_default();
+            self.writes += wanted.iter().filter(|(name, body)| before.get(name) != Some(body)).count();
+            self.writes += before.keys().filter(|name| !wanted.contains_key(name)).count();
+            self.entries.insert(uid, wanted);
+        }
+        self.most_entries = self.most_entries.max(self.entries.values().map(BTreeMap::len).sum());
+    }
+}
+
 fn target() -> Target {
     Target { service: Name::new("shop", "s0"), port: 80, subset: String::new() }
 }
 
 fn pod(n: usize, ready: bool) -> Seen {
-    let (name, app) = (format!("p{n}"), format!("s{}", n / PODS_PER_SERVICE));
+    pod_with(n, ready, json!({ "app": format!("s{}", n / PODS_PER_SERVICE) }))
+}
+
+fn pod_with(n: usize, ready: bool, labels: Value) -> Seen {
+    let name = format!("p{n}");
     let pod: Pod = serde_json::from_value(json!({
-        "metadata": { "namespace": "shop", "name": name, "uid": format!("{n:036}"), "labels": { "app": app } },
+        "metadata": { "namespace": "shop", "name": name, "uid": format!("{n:036}"), "labels": labels },
         "spec": { "containers": [{ "name": "app" }] },
         "status": {
             "podIP": std::net::Ipv4Addr::from(0x0a00_0000 + n as u32),
@@ -152,4 +211,8 @@ fn main() {
     );
     let sizes = [("10 services and 100 pods", Cluster::new(10)), ("1,000 and 10,000", Cluster::new(1000))];
     compare("a pod's event", sizes, Cluster::time_events);
+    for pods in [10, 100, 1000] {
+        let Canary { most_entries, writes, .. } = Canary::release(pods);
+        println!("a canary with {pods} pods of each version: at most {most_entries} entries, and {writes} writes");
+    }
 }

@@ -1,5 +1,6 @@
 //! The `drainkeeper` command.
 
+mod aborted;
 mod client;
 mod commands;
 mod demo;

@@ -79,7 +79,11 @@ async fn release(client: &mut Client, request: PodRequest) -> anyhow::Result<Dra
 }
 
 /// Returns the UIDs of the matching pods. The API server evaluates the selector, so it means the same as in kubectl.
-async fn matching_uids(cluster: &kube::Client, drains: &[Drain], selector: &str) -> anyhow::Result<BTreeSet<String>> {
+pub(super) async fn matching_uids(
+    cluster: &kube::Client,
+    drains: &[Drain],
+    selector: &str,
+) -> anyhow::Result<BTreeSet<String>> {
     let list = async |namespace: &str| {
         let pods: Api<Pod> = Api::namespaced(cluster.clone(), namespace);
         pods.list_metadata(&ListParams::default().labels(selector)).await

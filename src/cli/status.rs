@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::aborted::{self, AbortedRelease};
 use super::client::explain;
 use super::restart::detached::{self, DetachedPod};
 use super::{Format, View, render, say};
@@ -22,15 +23,21 @@ pub async fn run(view: View) -> anyhow::Result<()> {
         .map_err(explain)?
         .into_inner()
         .services;
-    let (nodes, workloads, detached) = match view.connection.cluster().await? {
+    let (nodes, workloads, detached, aborted) = match view.connection.cluster().await? {
         Some(cluster) => {
             let permitted = services.iter().map(|service| service.namespace.as_str()).collect();
-            let (nodes, workloads, detached) = tokio::join!(
+            let (nodes, workloads, detached, aborted) = tokio::join!(
                 gated_nodes(&cluster),
                 stopped_workloads(&cluster, Some(&*namespace).filter(|name| !name.is_empty())),
-                detached::list(&cluster, &namespace, permitted)
+                detached::list(&cluster, &namespace, permitted),
+                aborted::list(&cluster, &drains)
             );
-            (or_say("gated nodes", nodes), or_say("stopped workloads", workloads), or_say("detached pods", detached))
+            (
+                or_say("gated nodes", nodes),
+                or_say("stopped workloads", workloads),
+                or_say("detached pods", detached),
+                or_say("aborted releases", aborted),
+            )
         }
         None => Default::default(),
     };
@@ -42,6 +49,8 @@ pub async fn run(view: View) -> anyhow::Result<()> {
             (nodes.iter().map(node).collect::<Value>(), workloads.iter().map(workload).collect());
         let pod = |it: &DetachedPod| json!({ "namespace": it.name.namespace, "pod": it.name.name, "deployment": it.deployment });
         status["detachedPods"] = detached.iter().map(pod).collect();
+        let release = |it: &AbortedRelease| json!({ "namespace": it.namespace, "release": it.name, "sessions": it.sessions, "command": it.command() });
+        status["abortedReleases"] = aborted.iter().map(release).collect();
         let fault = |it: &Fault| json!({ "kind": it.kind, "description": it.description, "namespace": it.namespace, "service": it.service });
         status["faults"] = faults.iter().map(fault).collect();
         return say(format_args!("{status:#}"));
@@ -52,6 +61,12 @@ pub async fn run(view: View) -> anyhow::Result<()> {
             "\n{}",
             render::table(["FAULT", "WHAT IT MEANS"], faults.into_iter().map(|it| [it.kind, it.description]))
         ))?;
+    }
+    if !aborted.is_empty() {
+        let rows =
+            aborted.iter().map(|it| [it.namespace.clone(), it.name.clone(), it.sessions.to_string(), it.command()]);
+        let header = ["NAMESPACE", "ABORTED RELEASE", "SESSIONS STILL ON IT", "TO GIVE THEM UP, RUN"];
+        say(format_args!("\n{}", render::table(header, rows)))?;
     }
     if !detached.is_empty() {
         let rows = detached.iter().map(|it| [it.name.to_string(), it.how_to_finish()]);

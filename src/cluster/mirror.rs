@@ -39,7 +39,7 @@ pub fn endpoints(fleet: &Fleet, service: &Service) -> Vec<Endpoint> {
         let addresses = pod.membership(name).filter(|_| draining || pod.takes_new_sessions(name))?.addresses.clone();
         Some(Endpoint { pod: pod.spec().name.clone(), uid: pod.spec().uid.clone(), addresses, draining })
     };
-    fleet.members(service).filter_map(endpoint).collect()
+    fleet.members(service).filter(|pod| !pod.is_guest(name)).filter_map(endpoint).collect()
 }
 
 pub fn objects(index: &Index, endpoints: &[Endpoint], info: &ServiceInfo) -> Vec<Object> {

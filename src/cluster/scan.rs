@@ -117,7 +117,7 @@ mod tests {
                 tokio::task::yield_now().await;
             }
         };
-        let scan = tokio::select! { scan = round => scan, never = another_task => never };
+        let scan = tokio::select! { biased; scan = round => scan, never = another_task => never };
         assert!(matches!(scan, Scan::Round(found) if found == names));
         assert!(visited_when_free.is_superset(&[BATCH, 2 * BATCH].into()), "{visited_when_free:?}");
     }

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use k8s_openapi::api::core::v1::{Service, ServicePort};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 
@@ -12,13 +13,18 @@ use crate::drain::model::{Name, Port, Protocol};
 use crate::session::settings::{BadSetting, Settings, excerpt, parse_bool};
 use crate::session::time::Time;
 
+/// Argo Rollouts puts this annotation on each Service whose selector it manages. It names the Rollout.
+pub(super) const ARGO_ROLLOUT: &str = "argo-rollouts.argoproj.io/managed-by-rollouts";
+/// The name of the Flagger Canary that owns a Service is kept under this key, as if it were an annotation.
+pub(super) const FLAGGER_CANARY: &str = "flagger.app/canary";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServiceInfo {
     pub name: Name,
     pub uid: String,
     pub created: Time,
     pub labels: Labels,
-    /// Only the annotations that start with `drainkeeper.io/`.
+    /// Only the annotations that start with `drainkeeper.io/`, and those that name the Service's release tool.
     pub annotations: Labels,
     pub selector: Labels,
     /// TCP only.
@@ -37,7 +43,7 @@ impl From<&Service> for ServiceInfo {
             uid: service.uid().unwrap_or_default(),
             created: service.creation_timestamp().map(|time| time.0.into()).unwrap_or_default(),
             labels: service.labels().clone(),
-            annotations: ours(service.annotations()),
+            annotations: kept_annotations(service),
             selector: spec.selector.filter(|_| spec.type_.as_deref() != Some("ExternalName")).unwrap_or_default(),
             ports,
             headless: spec.cluster_ip.as_deref() == Some("None"),
@@ -47,6 +53,10 @@ impl From<&Service> for ServiceInfo {
 }
 
 impl ServiceInfo {
+    pub(super) fn has_release_tool(&self) -> bool {
+        [ARGO_ROLLOUT, FLAGGER_CANARY].iter().any(|key| self.annotations.contains_key(*key))
+    }
+
     pub fn model_ports(&self) -> Vec<Port> {
         let any: IpAddr = if self.ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
         let port = |port: &ServicePort| Port {
@@ -102,10 +112,9 @@ pub fn protocol(port: &ServicePort) -> Protocol {
     }
 }
 
-fn ours(annotations: &Labels) -> Labels {
-    annotations
-        .iter()
-        .filter(|(key, _)| key.starts_with(PREFIX))
-        .map(|(key, value)| (key.clone(), value.clone()))
-        .collect()
+fn kept_annotations(service: &Service) -> Labels {
+    let kept = service.annotations().iter().filter(|(key, _)| key.starts_with(PREFIX) || *key == ARGO_ROLLOUT);
+    let is_canary = |owner: &&OwnerReference| owner.kind == "Canary" && owner.api_version.starts_with("flagger.app/");
+    let canary = service.owner_references().iter().find(is_canary).map(|it| (FLAGGER_CANARY.into(), it.name.clone()));
+    kept.map(|(key, value)| (key.clone(), value.clone())).chain(canary).collect()
 }

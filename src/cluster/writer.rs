@@ -17,7 +17,7 @@ use tokio::time::{Instant, interval_at};
 use self::queue::Queue;
 use super::index::{Index, ReconcileKey, SharedIndex};
 use super::istio::filters::Mesh;
-use super::istio::{DRAINING_LABEL, PERSISTENT_SESSION_LABEL, budget, overlay};
+use super::istio::{DRAINING_LABEL, PERSISTENT_SESSION_LABEL, budget, inbound, overlay};
 use super::lease::Leadership;
 use super::objects::{Kind, MADE_BY_LABEL, Object};
 use super::{Labels, US, mirror, name_of};
@@ -192,7 +192,8 @@ impl Writer {
             ReconcileKey::Filters if meshed => {
                 let mut services: Vec<ServiceSpec> =
                     self.keeper.read(|fleet, _| fleet.services().map(|service| service.spec.clone()).collect());
-                services.retain(|spec| index.service(&spec.name).is_some_and(|info| !info.headless));
+                services
+                    .retain(|spec| !spec.is_remnant() && index.service(&spec.name).is_some_and(|info| !info.headless));
                 let fitted = budget::fit(&self.mesh, index, &services, budget::MAX_OBJECT_BYTES);
                 for (namespace, count) in fitted.left_out {
                     tracing::warn!(
@@ -212,8 +213,11 @@ impl Writer {
                 });
                 let mirrored = mirrored.filter(|_| index.can_mirror(name));
                 let keeps_draining = meshed && is_ours && index.can_keep_draining(info);
+                let mut objects =
+                    mirrored.map(|endpoints| mirror::objects(index, &endpoints, info)).unwrap_or_default();
+                objects.extend(inbound::service(index, info).filter(|_| meshed && is_ours));
                 Wanted {
-                    objects: mirrored.map(|endpoints| mirror::objects(index, &endpoints, info)).unwrap_or_default(),
+                    objects,
                     patch: relabel(&info.labels, PERSISTENT_SESSION_LABEL, keeps_draining)
                         .map(|patch| (Kind::Service, name.clone(), info.uid.clone(), patch)),
                 }

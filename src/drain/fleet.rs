@@ -92,6 +92,11 @@ impl Fleet {
         self.0.topology().services()
     }
 
+    /// The services of the group that this one is in. Empty if it is in none.
+    pub(crate) fn group_of(&self, name: &Name) -> impl Iterator<Item = &Service> + use<'_> {
+        self.0.topology().group_of(name)
+    }
+
     pub fn pod(&self, uid: &PodUid) -> Option<&Pod> {
         self.0.topology().pod(uid)
     }
@@ -127,7 +132,7 @@ impl Fleet {
         self.0.retire_service(name, now);
     }
 
-    /// The service is gone, and with it every way to reach its sessions.
+    /// The service is gone, and with it its sessions, unless its group can still reach them.
     pub fn delete_service(&mut self, name: &Name) {
         self.0.delete_service(name);
     }
@@ -156,14 +161,12 @@ impl Fleet {
 impl Fleet {
     /// Routes a request. `None` if the service is not ours.
     pub fn request(&mut self, target: &Target, request: Headers, now: Time) -> Option<Exchange> {
-        self.0.step(&target.service, now, |scope| scope.request(target, request, now))
+        self.0.request(target, request, now)
     }
 
     /// Routes the request again if one of its ids has been pinned since.
     pub fn reconsider(&mut self, target: &Target, exchange: &mut Exchange, now: Time) {
-        if let Some(mut scope) = self.0.scope(&exchange.service) {
-            scope.reconsider(target, exchange, now);
-        }
+        self.0.reconsider(target, exchange, now);
     }
 
     /// The proxy remembers `address` as the owner. If the table has none, it may have missed or lost the session.
@@ -193,6 +196,7 @@ impl Fleet {
     /// Pins an id that the exchange's body reader found.
     pub fn minted_in_body(&mut self, exchange: &mut Exchange, minted: &Found, now: Time) {
         self.0.step(&exchange.service.clone(), now, |scope| scope.minted_in_body(exchange, minted, now));
+        self.0.note_collisions_in_group(exchange, now);
     }
 
     /// A gRPC call's outcome is in its trailers.
@@ -226,7 +230,8 @@ impl Fleet {
         response: &Headers,
         now: Time,
     ) {
-        self.0.step(&target.service, now, |scope| scope.missed(target, request, pod, response, now));
+        let service = self.0.sibling_for(target, &request, now).unwrap_or_else(|| target.service.clone());
+        self.0.step(&service, now, |scope| scope.missed(target, request, pod, response, now));
     }
 
     pub(crate) fn note_unreadable_body(&mut self) {

@@ -4,6 +4,7 @@ mod app;
 mod applications;
 mod browser;
 mod faults;
+mod groups;
 mod ids;
 mod merging;
 mod replicas;

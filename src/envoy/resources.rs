@@ -176,7 +176,7 @@ fn statuses(fleet: &Fleet, service: &Service, port: &Port) -> Statuses {
     let addresses = elsewhere.filter_map(|pod| pod.membership(name)?.addresses.get(&port.number));
     let mut statuses: Statuses = addresses.map(|at| (*at, HealthStatus::Draining)).collect();
     for pod in fleet.members(service).filter(|pod| pod.spec().health != Health::Down) {
-        let status = match (pod.is_leaving(name), pod.spec().health) {
+        let status = match (pod.is_leaving(name) || pod.is_guest(name), pod.spec().health) {
             (true, _) => HealthStatus::Draining,
             (false, Health::Ready) => HealthStatus::Healthy,
             (false, _) => HealthStatus::Unhealthy,

@@ -74,7 +74,8 @@ pub fn service(fleet: &Fleet, service: &Service) -> proto::Service {
         sessions: service.table.count(&pod.spec().uid) as u32,
         sessions_unreturned: service.table.count_in(&pod.spec().uid, &State::UNRETURNED) as u32,
     };
-    let mut pods: Vec<proto::Pod> = fleet.members(service).map(pod).collect();
+    let is_shown = |pod: &&Pod| !pod.is_guest(name) || service.table.count(&pod.spec().uid) > 0;
+    let mut pods: Vec<proto::Pod> = fleet.members(service).filter(is_shown).map(pod).collect();
     pods.sort_by(|a, b| a.name.cmp(&b.name));
     proto::Service {
         namespace: name.namespace.clone(),

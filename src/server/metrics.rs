@@ -130,16 +130,28 @@ impl Metrics {
         let names: Vec<Name> =
             keeper.read(|fleet, _| fleet.services().map(|service| service.spec.name.clone()).collect());
         let (mut live, mut unprotected) = (0, HashSet::new());
+        let by_service = Family::<[(&str, String); 3], Gauge>::default();
         for name in &names {
             keeper.read(|fleet, _| {
                 let Some(service) = fleet.service(name) else { return };
-                live += service.members.iter().map(|uid| service.table.count(uid) as u64).sum::<u64>();
+                for draining in [false, true] {
+                    let pods = fleet.members(service).filter(|pod| pod.is_leaving(name) == draining);
+                    let sessions: usize = pods.map(|pod| service.table.count(&pod.spec().uid)).sum();
+                    let labels = [
+                        ("namespace", label_value(&name.namespace)),
+                        ("service", label_value(&name.name)),
+                        ("draining", draining.to_string()),
+                    ];
+                    by_service.get_or_create(&labels).set(sessions as i64);
+                    live += sessions as u64;
+                }
                 unprotected.extend(
                     fleet.members(service).filter(|pod| pod.is_unprotected()).map(|pod| pod.spec().uid.clone()),
                 );
             });
         }
         self.gauge("sessions_live", "Live sessions", live);
+        self.0.register("sessions_by_service", "Live sessions, by the Service through which they began", by_service);
         self.gauge("services", "Services that drainkeeper looks after", names.len() as u64);
         self.gauge("pods_unprotected", "Pods of a labelled Service that have no hook", unprotected.len() as u64);
     }
@@ -179,4 +191,9 @@ impl Metrics {
         }
         self.0.register(name, help, family);
     }
+}
+
+/// The encoder writes a label's value as it is, and a services file may name a service with any text.
+fn label_value(text: &str) -> String {
+    text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
 }

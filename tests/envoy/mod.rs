@@ -4,6 +4,7 @@ mod cache;
 mod commands;
 mod crowd;
 mod faults;
+mod groups;
 mod ids;
 mod limits;
 mod listeners;

@@ -14,6 +14,8 @@ pub enum Check {
     DeletedAtOnce,
     FlaggerResets,
     GraceCutShort,
+    GroupDiffers,
+    GroupUnreachable,
     IdCollision,
     IstioMode,
     IstioVersion,

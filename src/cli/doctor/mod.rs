@@ -5,6 +5,7 @@
 mod callers;
 mod check;
 mod flagger;
+mod groups;
 mod install;
 mod network_policy;
 mod next_version;
@@ -83,6 +84,7 @@ fn examine(survey: &Survey) -> Vec<Finding> {
     network_policy::check(survey, &mut findings);
     flagger::check(survey, &mut findings);
     for service in &survey.services {
+        groups::check(survey, service, &mut findings);
         next_version::check(survey, service, &mut findings);
         nodes::check(survey, service, &mut findings);
         quota::check(survey, service, &mut findings);

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Severity::{Error, Warning};
 use super::survey::{Survey, flag, items, map, name_of, text};
-use super::{Check, Findings, some_of};
+use super::{Check, Findings, groups, some_of};
 use crate::cluster::istio::Host;
 use crate::cluster::selects;
 use crate::drain::model::Name;
@@ -162,6 +162,8 @@ impl Patient<'_> {
 
     fn weights(&self, findings: &mut Findings) {
         let ours = Host::Service(self.name.clone());
+        let group = groups::group_of(self.survey, self.service);
+        let group: Vec<Host> = group.map(|it| Host::Service(Name::new(&it.namespace, &it.name))).collect();
         for (kind, resource, rules, targets) in [
             ("VirtualService", "virtualservices", "http", "route"),
             ("HTTPRoute", "httproutes", "rules", "backendRefs"),
@@ -186,22 +188,32 @@ impl Patient<'_> {
                             &self.annotate("across-subsets=true"),
                         );
                     }
-                    if to_us > 0 && to_us < targets.len() {
+                    let outsider = targets.iter().map(|(host, _)| host).find(|host| !group.contains(host));
+                    if let Some(outsider) = outsider.filter(|_| to_us > 0) {
                         let problem = format!(
-                            "It splits requests between {} and another Service, and a session is kept only within one",
+                            "It splits requests between {} and a Service that does not share its sessions",
                             self.name
                         );
-                        findings.add(
-                            Warning,
-                            Check::WeightedRoute,
-                            &object,
-                            &problem,
-                            "split over subsets of one Service instead, with across-subsets",
-                        );
+                        findings.add(Warning, Check::WeightedRoute, &object, &problem, &self.how_to_group(outsider));
                     }
                 }
             }
         }
+    }
+
+    fn how_to_group(&self, other: &Host) -> String {
+        let Name { namespace, name } = &self.name;
+        let other = match other {
+            Host::Service(other) if other.namespace == *namespace => &other.name,
+            _ => return "only Services of one namespace can share sessions; split between two of those".into(),
+        };
+        // Both Services get this finding, with one fix between them.
+        let (first, second) = (name.min(other), name.max(other));
+        let group = self.settings.group().unwrap_or(first);
+        format!(
+            "give both drainkeeper's label and the same settings, and then: kubectl -n {namespace} annotate --overwrite \
+             service {first} {second} drainkeeper.io/group={group}"
+        )
     }
 
     /// The longest that one of these pods may drain, as its grace period was set.
@@ -248,7 +260,7 @@ impl Patient<'_> {
     fn nodes(&self, findings: &mut Findings) {
         let pods = self.survey.pods_of(self.service);
         let longest = self.longest_drain(pods.clone());
-        let mut cut = |allowed: Duration, by: &str, fix: &str| {
+        let mut cut = |longest: Duration, allowed: Duration, by: &str, fix: &str| {
             if allowed < longest {
                 let (allowed, longest) = (show_duration(allowed), show_duration(longest));
                 let fix = format!("{fix}, or accept that: {}", self.annotate(&format!("max-drain={allowed}")));
@@ -264,11 +276,16 @@ impl Patient<'_> {
         let runs_autoscaler =
             |pod: &&Value| super::survey::containers(pod).any(|it| text(&it["image"]).contains("cluster-autoscaler"));
         let autoscaler = self.survey.all("pods").find(runs_autoscaler);
-        if autoscaler.is_some() || self.survey.autoscaled {
+        let when_evicted = longest.min(self.settings.max_eviction_drain().unwrap_or(Duration::MAX));
+        if (autoscaler.is_some() || self.survey.autoscaled) && !self.settings.outlast_evictions() {
             let allowed =
                 autoscaler.and_then(|pod| parse_duration(flag(pod, "max-graceful-termination-sec").last()?).ok());
-            let fix = format!("give it --max-graceful-termination-sec={}", longest.as_secs() + 60);
+            let fix = format!(
+                "give it --max-graceful-termination-sec={}, or set outlast-evictions unless this is GKE",
+                when_evicted.as_secs() + 60
+            );
             cut(
+                when_evicted,
                 allowed.unwrap_or(AUTOSCALER_DEFAULT),
                 if allowed.is_some() { "cluster-autoscaler" } else { "cluster-autoscaler, by default," },
                 &fix,
@@ -277,7 +294,7 @@ impl Patient<'_> {
         for node in pods.filter_map(|pod| self.survey.find("nodes", &Name::new("", text(&pod["spec"]["nodeName"])))) {
             let labels = &node["metadata"]["labels"];
             if SPOT_LABELS.iter().any(|(label, value)| labels[label] == *value) {
-                cut(SPOT_NOTICE, "the reclaim of a spot node at best", "keep its pods off spot nodes");
+                cut(longest, SPOT_NOTICE, "the reclaim of a spot node at best", "keep its pods off spot nodes");
             }
             let pool = text(&labels["karpenter.sh/nodepool"]);
             let limit = self
@@ -285,7 +302,7 @@ impl Patient<'_> {
                 .find("nodepools", &Name::new("", pool))
                 .map(|pool| text(&pool["spec"]["template"]["spec"]["terminationGracePeriod"]));
             if let Some(Ok(allowed)) = limit.map(parse_duration) {
-                cut(allowed, &format!("Karpenter's NodePool {pool}"), "raise its terminationGracePeriod");
+                cut(when_evicted, allowed, &format!("Karpenter's NodePool {pool}"), "raise its terminationGracePeriod");
             }
         }
     }

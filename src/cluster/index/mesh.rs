@@ -22,7 +22,7 @@ impl Index {
 
     /// Whether ambient mode's node proxy runs, in a namespace where it is usually installed and no tenant can write.
     pub(crate) fn has_ztunnel(&self) -> bool {
-        [self.root_namespace(), "kube-system"].into_iter().any(|namespace| {
+        [self.root_namespace(), "kube-system", "ztunnel"].into_iter().any(|namespace| {
             let pods = self.pods.range(Name::new(namespace, "")..).map(|(_, pod)| pod);
             pods.take_while(|pod| pod.name.namespace == namespace)
                 .any(|pod| pod.labels.get("app").is_some_and(|app| app == "ztunnel"))

@@ -1,6 +1,7 @@
 //! The index of what the watches have seen, which it applies to the fleet. It is synchronous, with time passed in.
 
 mod backlog;
+mod groups;
 mod mesh;
 mod project;
 #[cfg(test)]
@@ -12,7 +13,10 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 
+use self::groups::Grouping;
+use self::versions::Versions;
 use super::events::PendingEvent;
+use super::istio::Host;
 use super::istio::routes::RouteTargets;
 use super::istio::rules::Rule;
 use super::pod::PodInfo;
@@ -66,6 +70,8 @@ pub struct Index {
     /// one look-up for each set of keys.
     by_selector: HashMap<String, BTreeMap<Vec<String>, BySelector>>,
     managed: HashMap<Name, Managed>,
+    /// For each labelled Service that a release tool points at one version at a time.
+    versions: BTreeMap<Name, Versions>,
     pods: BTreeMap<Name, PodInfo>,
     pod_names: HashMap<PodUid, Name>,
     rules: BTreeMap<Name, Rule>,
@@ -84,6 +90,9 @@ struct Managed {
     /// The settings from the last valid annotations, before a DestinationRule's key is added.
     settings: Settings,
     subsets: BTreeMap<String, Labels>,
+    /// Its own `session`, or else its DestinationRule's key.
+    session: Option<String>,
+    grouping: Grouping,
 }
 
 impl Index {
@@ -167,13 +176,24 @@ impl Index {
             Seen::Service(name, info) => self.apply_service(name, info.map(|info| *info), fleet, now),
             Seen::Pod(name, info) => self.apply_pod(name, info.map(|info| *info), fleet, now),
             Seen::Rule(name, rule) => self.apply_rule(name, rule, fleet, now),
-            Seen::Route(kind, name, leads) => {
-                if self.routes.remove(&(kind, name.clone())) != leads {
-                    self.effects.stale.insert(ReconcileKey::Filters);
-                }
-                self.routes.extend(leads.map(|leads| ((kind, name), leads)));
-            }
+            Seen::Route(kind, name, leads) => self.apply_route((kind, name), leads, fleet, now),
         }
+    }
+
+    fn apply_route(&mut self, key: (&'static str, Name), leads: Option<RouteTargets>, fleet: &mut Fleet, now: Time) {
+        let old = self.routes.remove(&key);
+        self.routes.extend(leads.clone().map(|leads| (key, leads)));
+        if old == leads {
+            return;
+        }
+        self.effects.stale.insert(ReconcileKey::Filters);
+        let namespace = |host: &Host| match host {
+            Host::Service(name) if self.services.get(name)?.has_release_tool() => Some(name.namespace.clone()),
+            _ => None,
+        };
+        let namespaces: BTreeSet<String> =
+            old.iter().chain(&leads).flat_map(|it| &it.to).filter_map(namespace).collect();
+        namespaces.iter().for_each(|namespace| self.follow_groups(namespace, fleet, now));
     }
 
     fn apply_service(&mut self, name: Name, info: Option<ServiceInfo>, fleet: &mut Fleet, now: Time) {
@@ -194,12 +214,16 @@ impl Index {
         }
         let shape = |info: &Option<ServiceInfo>| info.as_ref().map(|info| (info.selector.clone(), info.ports.clone()));
         let reshaped = shape(&old) != shape(&info);
+        let may_regroup = old.iter().chain(&info).any(ServiceInfo::has_release_tool);
         self.services.extend(info.map(|info| (name.clone(), info)));
         if reshaped {
             // A route may lead from this Service to a labelled one.
             self.effects.stale.insert(ReconcileKey::Filters);
         }
         self.project_service(&name, reshaped, fleet, now);
+        if may_regroup {
+            self.follow_groups(&name.namespace, fleet, now);
+        }
         if let Some(original) = name.name.strip_suffix("-drain") {
             self.project_service(&Name::new(&name.namespace, original), false, fleet, now);
         }
@@ -210,6 +234,7 @@ impl Index {
             return;
         }
         let mut old = self.pods.remove(&name);
+        let old_labels = old.as_ref().map(|old| old.labels.clone());
         if let Some(gone) = old.take_if(|old| info.as_ref().is_none_or(|info| info.uid != old.uid)) {
             self.pod_names.remove(&gone.uid);
             fleet.remove_pod(&gone.uid, now);
@@ -221,12 +246,15 @@ impl Index {
             self.follow_draining_label(&name, old.as_ref(), fleet, now);
         }
         self.follow_proxyless(&name, fleet, now);
+        self.follow_versions(&name, old_labels.as_ref());
     }
 
     fn pods_selected_by<'a>(&'a self, service: &'a ServiceInfo) -> impl Iterator<Item = &'a PodInfo> {
-        let namespace = &service.name.namespace;
+        self.pods_matching(&service.name.namespace, &service.selector)
+    }
+
+    fn pods_matching<'a>(&'a self, namespace: &'a str, selector: &'a Labels) -> impl Iterator<Item = &'a PodInfo> {
         let pods = self.pods.range(Name::new(namespace, "")..).map(|(_, pod)| pod);
-        pods.take_while(move |pod| pod.name.namespace == *namespace)
-            .filter(|pod| selects(&service.selector, &pod.labels))
+        pods.take_while(move |pod| pod.name.namespace == namespace).filter(|pod| selects(selector, &pod.labels))
     }
 }

@@ -1,6 +1,6 @@
 //! Applies the index's Services and pods to the fleet.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::backlog::Step;
@@ -53,6 +53,22 @@ impl Index {
     pub(super) fn project_spec(
         &mut self,
         name: &Name,
+        reselect: bool,
+        selected: Vec<Name>,
+        fleet: &mut Fleet,
+        now: Time,
+    ) {
+        let is_grouped = |index: &Self| index.group_of(name).next().is_some();
+        let was_grouped = is_grouped(self);
+        self.project_one_spec(name, reselect, selected, fleet, now);
+        if was_grouped || is_grouped(self) {
+            self.follow_groups(&name.namespace, fleet, now);
+        }
+    }
+
+    fn project_one_spec(
+        &mut self,
+        name: &Name,
         mut reselect: bool,
         mut selected: Vec<Name>,
         fleet: &mut Fleet,
@@ -60,13 +76,13 @@ impl Index {
     ) {
         self.effects.stale.insert(ReconcileKey::Service(name.clone()));
         let Some(info) = self.services.get(name).cloned() else {
-            self.managed.remove(name);
+            self.forget_managed(name);
             self.complaints.remove(name);
             return fleet.delete_service(name);
         };
         let mut complaints = Vec::new();
         let Some(settings) = self.settings_for(&info, fleet, &mut complaints) else {
-            self.managed.remove(name);
+            self.forget_managed(name);
             fleet.retire_service(name, now);
             return self.complain(&info, complaints);
         };
@@ -89,11 +105,19 @@ impl Index {
                     .map(|error| (reasons::BAD_SETTING, format!("its DestinationRule: {error}"))),
             );
         }
+        let session = BTreeMap::from(spec.settings.clone()).remove("session");
+        let grouping = self.grouping(&info, &settings, session.is_some(), fleet);
+        for (key, value) in [("group", &grouping.name), ("session", &grouping.session)] {
+            // This changes nothing if the user has written the setting.
+            let _ = value.as_ref().map(|value| spec.settings.set(key, value));
+        }
         complaints.extend(self.caveats(&info, &spec, fleet));
         self.complain(&info, complaints);
         fleet.apply_service(spec);
 
-        let before = self.managed.insert(name.clone(), Managed { settings, subsets: balancing.subsets.clone() });
+        let managed = Managed { settings, subsets: balancing.subsets.clone(), session, grouping };
+        let before = self.managed.insert(name.clone(), managed);
+        self.find_versions(name);
         reselect |= before.as_ref().is_none_or(|before| before.subsets != balancing.subsets);
         let members = fleet
             .service(name)
@@ -106,6 +130,11 @@ impl Index {
         // draining.
         selected.extend(members);
         self.project_pods(&selected, before.is_none(), fleet, now);
+    }
+
+    fn forget_managed(&mut self, name: &Name) {
+        self.managed.remove(name);
+        self.find_versions(name);
     }
 
     /// Applies one pod to the fleet. `late` is true if the pod or one of its Services is new to the index, so that the
@@ -130,7 +159,7 @@ impl Index {
                 subsets.filter(|(_, labels)| selects(labels, &info.labels)).map(|(name, _)| name.clone()).collect();
             (service.name.clone(), Membership { addresses: info.addresses(service), subsets })
         };
-        let memberships: std::collections::BTreeMap<Name, Membership> = services.iter().map(membership).collect();
+        let memberships: BTreeMap<Name, Membership> = services.iter().map(membership).collect();
         let ports: Vec<u16> =
             memberships.values().flat_map(|member| member.addresses.values()).map(|at| at.port()).collect();
         let spec = PodSpec {

@@ -1,5 +1,6 @@
 //! Applies objects, and checks the fleet and what would be written.
 
+mod groups;
 mod tenants;
 
 use k8s_openapi::api::core::v1::{Pod, Service};

@@ -1,14 +1,97 @@
 //! Services that a release tool points at one version of a workload at a time.
 
-use super::Index;
-use crate::cluster::Labels;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Index, ReconcileKey};
+use crate::cluster::pod::PodInfo;
 use crate::cluster::service::ServiceInfo;
+use crate::cluster::{Labels, selects};
+use crate::drain::model::Name;
 use crate::session::settings::Settings;
 
 /// Labels that a controller gives each version's pods. Argo Rollouts writes the first into its Services' selectors.
 const VERSION_HASHES: [&str; 2] = ["rollouts-pod-template-hash", "pod-template-hash"];
 
+/// The versions of a workload among which a Service's selector, or its subsets, may switch without warning.
+pub(super) struct Versions {
+    /// The label that tells them apart.
+    key: &'static str,
+    /// The rest of the selector.
+    workload: Labels,
+    /// The workload's pods, by their value of that label.
+    pods: BTreeMap<String, BTreeSet<Name>>,
+}
+
+impl Versions {
+    fn version_of<'a>(&self, labels: &'a Labels) -> Option<&'a String> {
+        labels.get(self.key).filter(|_| selects(&self.workload, labels))
+    }
+}
+
 impl Index {
+    /// `labels` as each version of the Service's workload would have them. Empty if the Service has no versions.
+    pub(crate) fn in_each_version(&self, service: &Name, labels: &Labels) -> Vec<Labels> {
+        let Some(Versions { key, pods, .. }) = self.versions.get(service) else { return Vec::new() };
+        let with = |version: &String| labels.clone().into_iter().chain([(key.to_string(), version.clone())]).collect();
+        pods.keys().map(with).collect()
+    }
+
+    /// The Services of whose workload the pod is some version.
+    pub(crate) fn switching_to<'a>(&'a self, pod: &'a PodInfo) -> impl Iterator<Item = &'a Name> {
+        let all = self.versions.range(Name::new(&pod.name.namespace, "")..);
+        let in_namespace = all.take_while(|(service, _)| service.namespace == pod.name.namespace);
+        in_namespace.filter(|(_, versions)| versions.version_of(&pod.labels).is_some()).map(|(service, _)| service)
+    }
+
+    /// Looks for the Service's versions anew, after a change to the Service or its subsets.
+    pub(super) fn find_versions(&mut self, service: &Name) {
+        self.mark_versions_stale(service);
+        self.versions.remove(service);
+        let Some((info, managed)) = self.services.get(service).zip(self.managed.get(service)) else { return };
+        let subsets = managed.subsets.values().filter(|_| managed.settings.across_subsets);
+        let is_used = |key: &&str| info.selector.contains_key(*key) || subsets.clone().any(|it| it.contains_key(*key));
+        let Some(key) = VERSION_HASHES.into_iter().find(is_used) else { return };
+        let workload: Labels = info.selector.clone().into_iter().filter(|(name, _)| name != key).collect();
+        if workload.is_empty() {
+            return;
+        }
+        let mut pods: BTreeMap<String, BTreeSet<Name>> = BTreeMap::new();
+        for pod in self.pods_matching(&service.namespace, &workload) {
+            if let Some(version) = pod.labels.get(key) {
+                pods.entry(version.clone()).or_default().insert(pod.name.clone());
+            }
+        }
+        self.versions.insert(service.clone(), Versions { key, workload, pods });
+        self.mark_versions_stale(service);
+    }
+
+    /// Records a pod's change. A version's first pod, and its last, change the entries of all the workload's pods.
+    pub(super) fn follow_versions(&mut self, name: &Name, old_labels: Option<&Labels>) {
+        let (pod, mut changed) = (self.pods.get(name), Vec::new());
+        let all = self.versions.range_mut(Name::new(&name.namespace, "")..);
+        for (service, versions) in all.take_while(|(service, _)| service.namespace == name.namespace) {
+            let old = old_labels.and_then(|labels| versions.version_of(labels));
+            let new = pod.and_then(|pod| versions.version_of(&pod.labels));
+            self.effects
+                .stale
+                .extend(pod.filter(|_| old.or(new).is_some()).map(|it| ReconcileKey::Pod(it.uid.clone())));
+            if old != new {
+                let before: Vec<String> = versions.pods.keys().cloned().collect();
+                old.and_then(|old| versions.pods.get_mut(old)).map(|pods| pods.remove(name));
+                new.map(|new| versions.pods.entry(new.clone()).or_default().insert(name.clone()));
+                versions.pods.retain(|_, pods| !pods.is_empty());
+                changed.extend((!versions.pods.keys().eq(&before)).then(|| service.clone()));
+            }
+        }
+        changed.iter().for_each(|service| self.mark_versions_stale(service));
+    }
+
+    fn mark_versions_stale(&mut self, service: &Name) {
+        let names = self.versions.get(service).into_iter().flat_map(|versions| versions.pods.values().flatten());
+        let pods = names.filter_map(|name| self.pods.get(name));
+        self.effects.stale.extend(pods.map(|pod| ReconcileKey::Pod(pod.uid.clone())));
+    }
+
     /// The labelled Services that select a pod with these labels now, or will once they switch to its version.
     pub(crate) fn managed_now_or_later<'a>(
         &'a self,

@@ -2,6 +2,7 @@
 
 pub(crate) mod budget;
 pub mod filters;
+pub(crate) mod inbound;
 pub mod overlay;
 pub(crate) mod proxyless;
 pub mod routes;

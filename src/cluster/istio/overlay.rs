@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::DRAINING_LABEL;
+use super::{DRAINING_LABEL, inbound};
 use crate::cluster::index::Index;
 use crate::cluster::objects::{Kind, Object};
 use crate::cluster::pod::PodInfo;
@@ -18,16 +18,20 @@ use crate::cluster::{Labels, US, selects};
 use crate::drain::fleet::{Fleet, Pod, Service};
 use crate::drain::model::{Health, Name};
 use crate::drain::state::Phase;
+use crate::session::settings::Settings;
 
 /// Sorts after every real locality. An entry that sorted first would hide the real endpoint.
 const LOCALITY: &str = "~drainkeeper";
 const TLS_MODE_LABEL: &str = "security.istio.io/tlsMode";
 
 /// A pod's place in one Service, copied out of the fleet so that entries can be built without its lock.
+#[derive(Clone)]
 pub(crate) struct Place {
     service: Name,
     across_subsets: bool,
     leaving: bool,
+    /// Only another Service of the group selects the pod, or is about to.
+    guest: bool,
 }
 
 /// The pod's place in each of its Services. Empty for a pod that can no longer serve.
@@ -39,6 +43,7 @@ pub(crate) fn places(fleet: &Fleet, pod: &Pod) -> Vec<Place> {
         service: service.spec.name.clone(),
         across_subsets: service.spec.settings.across_subsets,
         leaving: pod.is_leaving(&service.spec.name),
+        guest: pod.is_guest(&service.spec.name),
     };
     fleet.services_of(pod).map(place).collect()
 }
@@ -47,17 +52,39 @@ pub fn entries(index: &Index, fleet: &Fleet, pod: &Pod, info: &PodInfo) -> Vec<O
     entries_for(index, &places(fleet, pod), info)
 }
 
+/// The places of a pod whose version no Service of its group selects yet. Its first session cannot wait for istiod.
+fn upcoming_places(index: &Index, places: &[Place], info: &PodInfo) -> Vec<Place> {
+    let services = index.switching_to(info).flat_map(|service| index.group_of(service));
+    let mut services: BTreeMap<&Name, &Settings> = services.collect();
+    services
+        .retain(|name, _| info.deletion.is_none() && !info.finished && places.iter().all(|it| it.service != **name));
+    let place = |(name, settings): (&Name, &Settings)| Place {
+        service: name.clone(),
+        across_subsets: settings.across_subsets,
+        leaving: false,
+        guest: true,
+    };
+    services.into_iter().map(place).collect()
+}
+
 pub(crate) fn entries_for(index: &Index, places: &[Place], info: &PodInfo) -> Vec<Object> {
+    let places: Vec<Place> = [places, &upcoming_places(index, places, info)].concat();
     let (places, services): (Vec<&Place>, Vec<&ServiceInfo>) =
         places.iter().filter_map(|place| Some((place, index.service(&place.service)?))).unzip();
-    let mut label_sets: BTreeSet<Labels> = BTreeSet::new();
+    // The standing entries are there before a route or a selector needs them, and stay while the main entry changes.
+    let (mut label_sets, mut standing): (BTreeSet<Labels>, BTreeSet<Labels>) = Default::default();
     for (place, service) in places.iter().zip(&services).filter(|(_, service)| !service.headless) {
         // Add the selector's labels, so that the entry is in the Service even if the pod no longer is.
         let listed: Labels = info.labels.clone().into_iter().chain(service.selector.clone()).collect();
+        standing.extend(place.guest.then(|| listed.clone()));
+        standing.extend(index.in_each_version(&service.name, &listed));
         if place.across_subsets {
             let others = index.subsets(&service.name).filter(|subset| !selects(subset, &listed));
             let disguised = others.map(|subset| listed.clone().into_iter().chain(subset.clone()).collect::<Labels>());
-            label_sets.extend(disguised.filter(|labels| selects(&service.selector, labels)));
+            for labels in disguised.filter(|labels| selects(&service.selector, labels)) {
+                standing.extend(index.in_each_version(&service.name, &labels));
+                label_sets.insert(labels);
+            }
         }
         // An unready pod needs an entry too: through Istio 1.30 istiod drops it, and its sessions should survive a
         // brief loss of readiness. It gets none if ztunnel runs, which treats every entry as healthy and would send it
@@ -66,9 +93,15 @@ pub(crate) fn entries_for(index: &Index, places: &[Place], info: &PodInfo) -> Ve
             label_sets.insert(listed);
         }
     }
+    standing.retain(|labels| *labels != info.labels || places.iter().all(|place| place.guest || place.leaving));
+    // ztunnel would send new connections to a guest, or to another version.
+    if !standing.is_empty() && index.has_ztunnel() {
+        standing.clear();
+    }
     let selecting: Vec<&ServiceInfo> = index.selecting(&info.name.namespace, &info.labels).collect();
+    let needs_entries = !label_sets.is_empty() || !standing.is_empty();
     let address = services.first().and_then(|service| info.ips.iter().find(|ip| ip.is_ipv6() == service.ipv6));
-    let Some(address) = address.filter(|_| !label_sets.is_empty() && !has_headless_port(info, &selecting)) else {
+    let Some(address) = address.filter(|_| needs_entries && !has_headless_port(info, &selecting)) else {
         return Vec::new();
     };
 
@@ -98,15 +131,19 @@ pub(crate) fn entries_for(index: &Index, places: &[Place], info: &PodInfo) -> Ve
     // istiod takes a proxy's inbound ports from an entry with the proxy's address, and prefers the entry named like the
     // pod. So that main entry must be in every Service that the pod is in, and if possible in those that the pod has
     // left. Its name sorts first, so it is created first and removed last.
-    let left = services.iter().flat_map(|service| service.selector.clone());
+    let is_only_a_guest = places.iter().all(|place| place.guest);
+    let own = places.iter().zip(&services).filter(|(place, _)| !place.guest || is_only_a_guest);
+    let left = own.flat_map(|(_, service)| service.selector.clone());
     let rejoined: Labels = info.labels.clone().into_iter().chain(left).collect();
     let loses_none = selecting.iter().all(|service| selects(&service.selector, &rejoined));
     let main = if loses_none { rejoined } else { info.labels.clone() };
-    let others = label_sets.into_iter().filter(|labels| *labels != main).map(|labels| {
+    standing.extend(label_sets.into_iter().filter(|labels| *labels != main));
+    let others = standing.into_iter().map(|labels| {
         let start: String = info.name.name.chars().take(230).collect();
         entry(format!("{start}-{:016x}", xxh3_64(json!(labels).to_string().as_bytes())), labels)
     });
-    std::iter::once(entry(info.name.name.clone(), main.clone())).chain(others).collect()
+    let main = main.into_iter().chain(services.iter().filter_map(|service| inbound::label(index, service))).collect();
+    std::iter::once(entry(info.name.name.clone(), main)).chain(others).collect()
 }
 
 /// Whether the pod has a port that only headless Services expose. Those Services ignore entries, so an entry would make

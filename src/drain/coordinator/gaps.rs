@@ -42,7 +42,8 @@ impl Coordinator {
     }
 
     pub fn note_gap_in(&mut self, service: &Name, now: Time) {
-        self.scope(service).into_iter().for_each(|mut scope| scope.touch_all(now));
+        let tables = [self.group_names(service), vec![service.clone()]].concat();
+        self.in_scopes(&tables, |scope| scope.touch_all(now));
         self.members_of(service).iter().for_each(|uid| self.mark_untracked_sessions(uid, now));
     }
 

@@ -4,10 +4,12 @@ mod departures;
 mod draining;
 mod evidence;
 mod gaps;
+mod groups;
 mod replication;
 mod requests;
 mod sources;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::drains::Drains;
@@ -41,6 +43,8 @@ pub(super) struct Coordinator {
     /// The services whose upkeep is still to be done in this round.
     upkeep_queue: Vec<Name>,
     round_has_leftovers: bool,
+    /// The pods of groups that a service has joined or left.
+    to_regroup: BTreeSet<PodUid>,
     lead_over_wall_clock: Duration,
 }
 
@@ -61,6 +65,7 @@ impl Coordinator {
             next_sweep,
             upkeep_queue,
             round_has_leftovers: false,
+            to_regroup: BTreeSet::new(),
             lead_over_wall_clock: Duration::ZERO,
         }
     }
@@ -101,6 +106,7 @@ impl Coordinator {
     /// Lets time act on the drains, and on a batch of sessions. Returns whether more sessions are due.
     pub fn advance(&mut self, now: Time) -> bool {
         self.loads.forget_silent(now).iter().for_each(|uid| self.lose_streams(uid, now));
+        let has_more_pods = self.regroup(now);
         let mut budget = BUDGET;
         for uid in self.drains.leaving().cloned().collect::<Vec<_>>() {
             self.expire_sessions(&uid, now, &mut budget);
@@ -110,7 +116,7 @@ impl Coordinator {
             self.next_sweep = now + SWEEP_EVERY;
             self.sweep(now);
         }
-        let has_more = budget == 0;
+        let has_more = budget == 0 || has_more_pods;
         self.upkeep(now) || has_more
     }
 

@@ -31,6 +31,7 @@ impl Coordinator {
                 now,
             );
         }
+        self.note_collisions_in_group(exchange, now);
         self.record_untracked(now);
         cookie
     }

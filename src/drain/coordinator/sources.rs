@@ -14,10 +14,14 @@ use crate::session::time::Time;
 impl Coordinator {
     pub fn apply_service(&mut self, spec: ServiceSpec) {
         let name = spec.name.clone();
+        let role = |spec: &ServiceSpec| (spec.settings.group().map(String::from), spec.is_remnant());
+        let is_regrouped = self.topology.service(&name).is_none_or(|service| role(&service.spec) != role(&spec));
+        is_regrouped.then(|| self.queue_regrouping(&name));
         let change = self.topology.apply_service(spec);
         if change == ServiceChange::None {
             return;
         }
+        is_regrouped.then(|| self.queue_regrouping(&name));
         self.scopes.add(&name);
         if change == ServiceChange::NewCarrier {
             self.in_scopes(std::slice::from_ref(&name), |scope| scope.reset_traffic());
@@ -39,6 +43,10 @@ impl Coordinator {
     }
 
     pub fn delete_service(&mut self, name: &Name) {
+        if let Some(service) = self.topology.service(name).filter(|service| self.topology.is_needed_by_group(service)) {
+            return self.apply_service(ServiceSpec { ports: Vec::new(), ..service.spec.clone() });
+        }
+        self.queue_regrouping(name);
         for uid in self.members_of(name) {
             if self.topology.pod(&uid).and_then(|pod| pod.phase()) == Some(Phase::Draining) {
                 self.drains.note_sessions_lost(&uid, self.sessions_in(&uid, std::slice::from_ref(name)));

@@ -27,8 +27,8 @@ struct FirstRequest {
     ready_pods: usize,
     /// `None` if the proxy chose the pod.
     pod: Option<PodUid>,
-    /// Where it had the id, if a proxy can hash that.
-    hashed_in: Option<Carrier>,
+    /// The service that it was sent to, and where it had the id, if a proxy can hash that.
+    hashed_in: Option<(Name, Carrier)>,
     /// How many requests with the id have gone that way and have no answer.
     unanswered: u32,
 }
@@ -44,7 +44,8 @@ impl Scopes {
     pub fn contested_first_requests(&self, topology: &Topology, settle: Duration) -> BTreeMap<Name, BTreeSet<String>> {
         let of_service = |name: &Name, requests: &FirstRequests| {
             let balance = topology.endpoints(topology.service(name)?).balance();
-            let contested = requests.0.iter().filter(|(_, first)| first.is_contested(balance, settle));
+            let contested =
+                requests.0.iter().filter(|(_, first)| balance.is_grouped || first.is_contested(balance, settle));
             let keys: BTreeSet<String> = contested.take(MAX_IN_HEARTBEAT).map(|(key, _)| key.to_string()).collect();
             (!keys.is_empty()).then(|| (name.clone(), keys))
         };
@@ -65,7 +66,8 @@ impl SessionScope<'_> {
     ) -> Route {
         let (endpoints, balance) = (self.endpoints, self.endpoints.balance());
         let carrier = exchange.routing_id().and_then(|id| id.used.carrier.as_ref());
-        let hashed_in = carrier.filter(|carrier| carrier.is_hashable() && !matches!(route, Route::Placed(..))).cloned();
+        let carrier = carrier.filter(|carrier| carrier.is_hashable() && !matches!(route, Route::Placed(..)));
+        let hashed_in = carrier.map(|carrier| (target.service.clone(), carrier.clone()));
         let Some(first) = self.state.first_requests.0.get_mut(&key) else {
             if self.peers.awaits_first_answer(self.name(), key) {
                 exchange.turn = Turn::Waiting;
@@ -86,6 +88,11 @@ impl SessionScope<'_> {
         exchange.turn = Turn::First(key);
         let pod = first.pod.as_ref().and_then(|uid| endpoints.serving(uid, first.began, now));
         pod.and_then(|pod| Some(Route::Placed(pod.spec().uid.clone(), address_in(pod, target)?))).unwrap_or(route)
+    }
+
+    /// Whether the first request with this id has no answer yet.
+    pub(super) fn awaits_answer(&self, key: SessionKey) -> bool {
+        self.state.first_requests.0.contains_key(&key) || self.peers.awaits_first_answer(self.name(), key)
     }
 
     pub(super) fn end_turn(&mut self, exchange: &mut Exchange) {

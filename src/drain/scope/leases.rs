@@ -32,7 +32,8 @@ pub(in crate::drain) fn grant(
     };
     // A draining pod's requests all come here, so that its release is exact. For the rest, something else must be able
     // to say what is in flight when a drain begins.
-    let is_safe = pod.takes_new_sessions(&exchange.service)
+    let is_safe = pod.spec().health == Health::Ready
+        && !pod.is_leaving(&exchange.service)
         && (proxy_reports_load || pod.spec().has_sidecar_hook())
         && is_cacheable(settings);
     // The next answer may change the state of any other session.
@@ -71,9 +72,10 @@ fn is_cacheable(settings: &Settings) -> bool {
         && !sources.any(|source| matches!(source.place, Place::Json { .. } | Place::Event(_)) && source.on.is_none())
 }
 
-/// A draining pod has one only after a gap, or while this replica is behind. Otherwise the id is of a session that ended, and is new again.
+/// A draining pod or a guest has one only after a gap, or while this replica is behind. Otherwise the id is of a session that ended, and is new again.
 fn may_have_unknown_session(service: &ServiceSpec, pod: &Pod, is_behind: bool, now: Time) -> bool {
     let in_doubt = is_behind || pod.record.unseen_until.is_some_and(|gap| now < gap + service.settings.idle_timeout());
-    let leaving = pod.is_leaving(&service.name) && pod.spec().health != Health::Down && !pod.is_released();
-    pod.takes_new_sessions(&service.name) || (leaving && in_doubt)
+    let is_closed = pod.is_leaving(&service.name) || pod.is_guest(&service.name);
+    let is_serving = pod.spec().health != Health::Down && !pod.is_released();
+    pod.takes_new_sessions(&service.name) || (is_closed && is_serving && in_doubt)
 }

@@ -221,15 +221,20 @@ impl SessionScope<'_> {
             return self.fill_slot(session, key, mint.slot, now);
         }
         if !is_here {
-            self.state.id_collisions += 1;
-            // With our own cookie in use, the collision misroutes nobody.
-            if self.settings().sticky_cookie().is_none() {
-                self.note_fault(FaultKind::IdCollision, now);
-                self.note_untracked(pod);
-            }
+            self.note_collision(pod, now);
         }
         if self.table.record(key).is_some_and(|record| record.id.origin != Origin::Shared) {
             self.edit(key, |record| record.id.origin = Origin::Shared);
+        }
+    }
+
+    /// The pod has minted an id that a session on another pod has.
+    pub fn note_collision(&mut self, pod: &PodUid, now: Time) {
+        self.state.id_collisions += 1;
+        // With our own cookie in use, the collision misroutes nobody.
+        if self.settings().sticky_cookie().is_none() {
+            self.note_fault(FaultKind::IdCollision, now);
+            self.note_untracked(pod);
         }
     }
 

@@ -22,6 +22,7 @@ use self::first_requests::FirstRequests;
 pub(super) use self::leases::grant;
 pub(crate) use self::limits::Memory;
 use self::limits::UsageByNamespace;
+pub(super) use self::routing::Knowledge;
 use self::sharing::UnsharedUses;
 use self::streams::Streams;
 use super::faults::{Fault, FaultKind, Faults};

@@ -15,12 +15,22 @@ use crate::session::slot::Slot;
 use crate::session::table::State;
 use crate::session::time::Time;
 
+/// What a table knows of an id.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::drain) enum Knowledge {
+    Served,
+    /// The owner of its session is out of reach, so the session moves to the pod that answers.
+    Unserved,
+    /// Its first request has no answer yet.
+    Awaited,
+}
+
 impl SessionScope<'_> {
     /// Routes a request.
     pub fn request(&mut self, target: &Target, request: Headers, now: Time) -> Exchange {
         self.common.serial += 1;
         let mut exchange =
-            Exchange::new(target.service.clone(), request, (now, self.common.serial), self.can_follow_request());
+            Exchange::new(self.name().clone(), request, (now, self.common.serial), self.can_follow_request());
         let has_oversized_id = self.route(target, &mut exchange, now);
         let is_unknown = exchange.routed_by.is_some() && exchange.owner.is_none();
         self.totals.over_limit += u64::from(has_oversized_id || (!exchange.followed && is_unknown));
@@ -66,6 +76,27 @@ impl SessionScope<'_> {
     pub fn withdraw(&mut self, exchange: &mut Exchange, now: Time) {
         exchange.stage = Stage::Finished;
         self.stop_following(exchange, true, now);
+    }
+
+    /// The keys that the request's ids may have, in the order in which they pick its pod.
+    pub fn keys_in(&self, request: &Headers) -> Vec<SessionKey> {
+        let mut ids = Candidates::read(self.settings(), request).ids;
+        ids.retain(|candidate| !candidate.id.is_too_long() && !candidate.used.is_login_password(request));
+        ids.sort_by_key(|candidate| !self.is_sticky(&candidate.used));
+        ids.iter().flat_map(|it| it.token.iter().chain([&it.id])).map(|id| self.common.key.hash(id)).collect()
+    }
+
+    pub fn knowledge_of(&self, key: SessionKey, now: Time) -> Option<Knowledge> {
+        match self.session(key, now) {
+            Some(_) if self.owner_of(key, now).is_some() => Some(Knowledge::Served),
+            Some(_) => Some(Knowledge::Unserved),
+            None => self.awaits_answer(key).then_some(Knowledge::Awaited),
+        }
+    }
+
+    /// The pod that serves the session which has this id.
+    pub fn owner_of(&self, key: SessionKey, now: Time) -> Option<&PodUid> {
+        self.served_session(key, now).map(|(_, pin, _)| &pin.owner)
     }
 
     pub(super) fn set_route(&mut self, exchange: &mut Exchange, route: Route) {

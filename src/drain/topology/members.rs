@@ -59,7 +59,7 @@ impl Pod {
     }
 
     pub fn takes_new_sessions(&self, service: &Name) -> bool {
-        self.spec().health == Health::Ready && !self.is_leaving(service)
+        self.spec().health == Health::Ready && !self.is_leaving(service) && !self.is_guest(service)
     }
 
     /// A Kubernetes pod that missed the webhook: nothing can hold it once it is deleted.

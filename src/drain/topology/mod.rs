@@ -3,11 +3,13 @@
 //! A service's table and a pod's drain are stored here too, since they are public fields. Topology never writes them:
 //! it lends them to the parts that do.
 
+mod groups;
 mod members;
 mod placement;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use self::groups::Groups;
 pub use self::members::{Pod, Service, Traffic};
 pub(super) use self::placement::{Balance, Endpoints, Newcomer, address_in};
 use super::model::{Health, Membership, Name, PodSpec, ServiceSpec};
@@ -25,6 +27,7 @@ pub(super) struct Topology {
     by_name: HashMap<String, BTreeSet<PodUid>>,
     /// Pods that only another replica's sources have shown. Their sessions are routed, and nothing else is done for them.
     peers_pods: HashMap<PodUid, Pod>,
+    groups: Groups,
 }
 
 /// What applying a service's spec did.
@@ -77,20 +80,24 @@ impl Topology {
         self.pods.get(uid).map(|pod| pod.spec().services.keys().cloned().collect()).unwrap_or_default()
     }
 
-    /// The services that have a say in the pod's drain. A retired one holds only the drains that had begun before.
+    /// The services that have a say in the pod's drain. A retired one holds only the drains that had begun before,
+    /// unless its group can still reach its sessions.
     pub fn services_holding<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Service> {
         let started = pod.drain().map(|drain| drain.started);
-        self.services_of(pod).filter(move |service| service.retired.is_none_or(|at| started.is_some_and(|s| s <= at)))
+        self.services_of(pod).filter(move |service| {
+            service.retired.is_none_or(|at| started.is_some_and(|s| s <= at) || self.is_needed_by_group(service))
+        })
     }
 
-    /// Retired services whose last drain has ended.
+    /// Retired services whose last drain has ended, and remnants that their group no longer needs.
     pub fn finished_services(&self) -> Vec<Name> {
         let holds = |service: &Service, pod: &Pod| {
             pod.drain().is_some_and(|drain| drain.release.is_none() && Some(drain.started) <= service.retired)
         };
         let retired = self.services().filter(|service| service.retired.is_some());
         let finished = retired.filter(|service| !self.members(service).any(|pod| holds(service, pod)));
-        finished.map(|service| service.spec.name.clone()).collect()
+        let remnants = self.services().filter(|service| service.spec.is_remnant() && !self.is_needed_by_group(service));
+        finished.chain(remnants).map(|service| service.spec.name.clone()).collect()
     }
 
     pub fn endpoints<'a>(&'a self, service: &'a Service) -> Endpoints<'a> {
@@ -132,6 +139,7 @@ impl Topology {
     }
 
     pub fn load_service(&mut self, spec: ServiceSpec, retired: Option<Time>) {
+        self.groups.add(&spec);
         self.services.insert(spec.name.clone(), Service::new(spec, retired));
     }
 
@@ -151,18 +159,21 @@ impl Topology {
         }
         let known = &service.spec.settings.carriers;
         let new_carrier = spec.settings.carriers.iter().any(|carrier| !known.contains(carrier));
+        self.groups.remove(&service.spec);
+        self.groups.add(&spec);
         (service.spec, service.retired) = (spec, None);
         if new_carrier { ServiceChange::NewCarrier } else { ServiceChange::Settings }
     }
 
     /// Returns whether the service was in use until now.
     pub fn retire_service(&mut self, name: &Name, now: Time) -> bool {
-        let service = self.services.get_mut(name).filter(|service| service.retired.is_none());
+        let service =
+            self.services.get_mut(name).filter(|service| service.retired.is_none() && !service.spec.is_remnant());
         service.map(|service| service.retired = Some(now)).is_some()
     }
 
     pub fn remove_service(&mut self, name: &Name) -> Option<Service> {
-        self.services.remove(name)
+        self.services.remove(name).inspect(|service| self.groups.remove(&service.spec))
     }
 
     /// Two running pods cannot share an address, so the older one has gone. Returns the pods that `spec` replaces, or
@@ -187,10 +198,13 @@ impl Topology {
     pub fn apply_pod(&mut self, mut spec: PodSpec, now: Time) -> bool {
         let uid = spec.uid.clone();
         spec.services.retain(|name, _| self.services.contains_key(name));
+        self.add_guest_memberships(&mut spec.services);
         if spec.services.is_empty() && !self.pods.contains_key(&uid) {
             return false;
         }
         self.peers_pods.remove(&uid);
+        // A service may join the group after the pod has left it, and must reach the pod's sessions too.
+        let late = self.pods.get(&uid).map(|pod| self.as_guest(&pod.spec().services)).unwrap_or_default();
         let blank = || PodRecord {
             spec: PodSpec { services: BTreeMap::new(), ..spec.clone() },
             left: BTreeMap::new(),
@@ -201,7 +215,7 @@ impl Topology {
         let pod = self.pods.entry(uid.clone()).or_insert_with(|| Pod { record: blank(), changed: now });
         let before = pod.record.clone();
         pod.record.left.retain(|name, _| !spec.services.contains_key(name));
-        for (name, membership) in &before.spec.services {
+        for (name, membership) in before.spec.services.iter().chain(&late) {
             if !spec.services.contains_key(name) {
                 spec.services.insert(name.clone(), membership.clone());
                 pod.record.left.entry(name.clone()).or_insert(now);
@@ -211,7 +225,11 @@ impl Topology {
         if pod.record == before {
             return false;
         }
-        if pod.record.spec.health != before.spec.health || pod.record.left != before.left {
+        let has_changed_role = |(name, was): (&Name, &Membership)| was.is_guest() != pod.is_guest(name);
+        if pod.record.spec.health != before.spec.health
+            || pod.record.left != before.left
+            || before.spec.services.iter().any(has_changed_role)
+        {
             pod.changed = now;
         }
         self.unlist_name(&uid, &before.spec.name.name);

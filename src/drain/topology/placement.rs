@@ -32,6 +32,8 @@ pub(in crate::drain) struct Endpoints<'a> {
 pub(in crate::drain) struct Balance {
     pub ready_pods: usize,
     pub changed: Time,
+    /// A route may send the next request to another service, which has other pods.
+    pub is_grouped: bool,
 }
 
 /// What a request with no owner is placed by.
@@ -65,6 +67,7 @@ impl<'a> Endpoints<'a> {
         Balance {
             ready_pods: self.members().filter(|pod| pod.takes_new_sessions(&self.spec.name)).count(),
             changed: self.members().map(|pod| pod.changed).max().unwrap_or_default(),
+            is_grouped: self.spec.settings.group().is_some(),
         }
     }
 
@@ -90,14 +93,17 @@ impl<'a> Endpoints<'a> {
     pub fn owner_address(&self, pod: &Pod, target: &Target) -> Option<SocketAddr> {
         let is_unknown_subset = || self.members().all(|member| address_in(member, target).is_none());
         let anywhere = pod.membership(&target.service)?.addresses.get(&target.port).copied();
-        address_in(pod, target)
-            .or_else(|| anywhere.filter(|_| self.spec.settings.across_subsets || is_unknown_subset()))
+        address_in(pod, target).or_else(|| {
+            anywhere
+                .filter(|_| self.spec.settings.across_subsets || pod.is_guest(&target.service) || is_unknown_subset())
+        })
     }
 
     /// Routes a request that has no owner.
     pub fn place(&self, target: &Target, Newcomer { key, seed, misleads_hash }: Newcomer, now: Time) -> Route {
-        let name = &self.spec.name;
-        let reachable = self.members().filter_map(|pod| Some((pod, address_in(pod, target)?)));
+        let name = &target.service;
+        let reachable =
+            self.members().filter(|pod| !pod.is_guest(name)).filter_map(|pod| Some((pod, address_in(pod, target)?)));
         let ready = reachable.clone().filter(|(pod, _)| pod.takes_new_sessions(name));
         let leaving = reachable.filter(|(pod, _)| pod.is_leaving(name));
         let seed = key.map_or(seed, |key| xxh3_64_with_seed(&key.0, 0));

@@ -30,7 +30,7 @@ pub const KEYS: [&str; 9] = [
 ];
 
 /// Every setting. [`KEYS`] has those that store format 1 can hold.
-pub(crate) const ALL_KEYS: [&str; 13] = [
+pub(crate) const ALL_KEYS: [&str; 14] = [
     "session",
     "minted-in",
     "ended-by",
@@ -44,6 +44,7 @@ pub(crate) const ALL_KEYS: [&str; 13] = [
     "ignore-ids",
     "outlast-evictions",
     "max-eviction-drain",
+    "group",
 ];
 
 /// The default of `unreturned-timeout` for a cookie that we or Envoy made, which goes to every caller without one.
@@ -77,6 +78,7 @@ pub struct Settings {
     pub mirror: bool,
     outlast_evictions: bool,
     max_eviction_drain: Option<Duration>,
+    group: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -172,6 +174,11 @@ impl Settings {
         self.max_eviction_drain
     }
 
+    /// The name under which the service shares its sessions with others of its namespace, in lower case.
+    pub(crate) fn group(&self) -> Option<&str> {
+        self.group.as_deref()
+    }
+
     /// Whether a plain Envoy can hash every carrier. It has no hash policy for a part of a path, or for a body.
     pub fn is_hashable(&self) -> bool {
         !self.carriers.is_empty() && self.body_carriers.is_empty() && self.carriers.iter().all(Carrier::is_hashable)
@@ -222,6 +229,7 @@ impl Settings {
             "mirror" => self.mirror = parse_bool(value)?,
             "outlast-evictions" => self.outlast_evictions = parse_bool(value)?,
             "max-eviction-drain" => self.max_eviction_drain = Some(parse_duration(value)?),
+            "group" => self.group = parse_group(value)?,
             _ => unreachable!("`set` checks the name against ALL_KEYS"),
         }
         Ok(())
@@ -242,6 +250,13 @@ impl From<Settings> for BTreeMap<String, String> {
     fn from(settings: Settings) -> Self {
         settings.written
     }
+}
+
+fn parse_group(value: &str) -> Result<Option<String>, String> {
+    if value.is_empty() || !value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte)) {
+        return Err("is not the name of one group; write letters, digits and -_./, such as chat, or none".into());
+    }
+    Ok(Some(value.to_ascii_lowercase()).filter(|name| name != "none"))
 }
 
 pub fn parse_bool(value: &str) -> Result<bool, String> {

@@ -13,7 +13,7 @@ metadata:
 rules:
   # The coordinator patches a pod's draining label, its deletion cost, and its annotation for cluster-autoscaler.
   - { apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch] }
-  # The coordinator adds the label that makes istiod keep terminating pods, and creates and deletes mirror Services.
+  # The coordinator adds the label that makes istiod keep terminating pods, and creates and deletes Services of its own.
   - { apiGroups: [""], resources: [services], verbs: [get, list, watch, patch, create, delete] }
   - { apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, patch, create, delete] }
   - { apiGroups: [events.k8s.io], resources: [events], verbs: [create] }

@@ -148,3 +148,61 @@ fn a_next_version_that_the_webhook_cannot_know_is_found_and_its_fix_clears_it() 
     }
     assert_eq!(with_selector(&json!({ hash: "a" }), json!({})), "");
 }
+
+#[test]
+fn the_autoscalers_limit_is_no_finding_once_evictions_are_lengthened_or_limited() {
+    for (key, value, is_found) in
+        [("outlast-evictions", "true", false), ("max-eviction-drain", "9m", false), ("max-eviction-drain", "11m", true)]
+    {
+        let findings = found(|survey| {
+            survey.autoscaled = true;
+            survey.services[0].settings.insert(key.into(), value.into());
+        });
+        assert_eq!(findings.contains("grace-cut-short"), is_found, "{key}: {findings}");
+    }
+}
+
+#[test]
+fn a_split_between_services_is_sound_only_within_a_group_that_agrees() {
+    let split = |group: &str, session: &str, port: u16| {
+        found(|survey| {
+            survey.services[0].settings.insert("group".into(), "chat".into());
+            let settings = [("group".into(), group.into()), ("session".into(), session.into())].into();
+            survey.services.push(crate::server::proto::Service {
+                name: "it".into(),
+                settings,
+                ..survey.services[0].clone()
+            });
+            survey.patch("services", 0, json!({ "spec": { "ports": [{ "port": 80 }] } }));
+            survey.add("services", "shop", json!({ "selector": { "app": "next" }, "ports": [{ "port": port }] }));
+            survey.add(
+                "httproutes",
+                "shop",
+                json!({ "rules": [{ "backendRefs": [{ "name": "chat" }, { "name": "it" }] }] }),
+            );
+        })
+    };
+    assert_eq!(split("Chat", "cookie:sid", 80), "");
+    assert!(split("none", "cookie:sid", 80).contains("annotate --overwrite service chat it drainkeeper.io/group=chat"));
+    assert!(split("chat", "cookie:other", 80).contains("group-differs Service shop/it"));
+    assert!(split("chat", "cookie:sid", 81).contains("whose ports differ"));
+}
+
+#[test]
+fn a_group_whose_pods_can_have_no_entries_is_an_error() {
+    let grouped = |change: fn(&mut Survey)| {
+        found(|survey| {
+            survey.services[0].settings.insert("group".into(), "chat".into());
+            survey.services.push(crate::server::proto::Service { name: "next".into(), ..survey.services[0].clone() });
+            change(survey);
+        })
+    };
+    assert_eq!(grouped(|_| {}), "");
+    let ztunnel = grouped(|survey| survey.patch("pods", 3, json!({ "metadata": { "labels": { "app": "ztunnel" } } })));
+    assert!(ztunnel.contains("group-unreachable Service shop/chat: ztunnel"), "{ztunnel}");
+    let headless = grouped(|survey| {
+        let spec = json!({ "clusterIP": "None", "selector": { "app": "chat" }, "ports": [{ "targetPort": 7800 }] });
+        survey.add("services", "shop", spec);
+    });
+    assert!(headless.contains("only a headless Service exposes"), "{headless}");
+}
