@@ -1,6 +1,7 @@
 //! What only an Istio mesh has.
 
 mod canary;
+mod releases;
 mod routes;
 mod tenants;
 mod unready;

@@ -195,6 +195,10 @@ impl Workload {
         apply(&[self.object("apps/v1", self.spec.kind, name, spec)]).await;
     }
 
+    pub fn template(&self) -> &Value {
+        &self.spec.template
+    }
+
     pub fn object(&self, version: &str, kind: &str, name: &str, spec: Value) -> Value {
         object(version, kind, &self.namespace, name, spec)
     }

@@ -161,6 +161,11 @@ impl Traffic {
         self.requests.load(Ordering::Relaxed)
     }
 
+    /// The first failure of each broken session, by its place in the list.
+    pub fn broken(&self) -> BTreeMap<usize, String> {
+        self.failures.lock().clone()
+    }
+
     pub fn failures(&self) -> Vec<String> {
         self.failures.lock().values().cloned().collect()
     }
