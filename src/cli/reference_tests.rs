@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::Cli;
 use super::doctor::Check;
 use crate::cluster::istio::proxyless;
+use crate::cluster::service::ACCEPTED_FINDINGS;
 use crate::drain::faults::FaultKind;
 use crate::session::settings::ALL_KEYS;
 
@@ -36,7 +37,10 @@ fn assert_same(code: impl IntoIterator<Item = impl ToString>, docs: impl IntoIte
 
 #[test]
 fn settings() {
-    assert_same(ALL_KEYS.into_iter().chain([proxyless::CALLERS]), column("settings", "| Setting | Default", 0));
+    assert_same(
+        ALL_KEYS.into_iter().chain([proxyless::CALLERS, ACCEPTED_FINDINGS]),
+        column("settings", "| Setting | Default", 0),
+    );
 }
 
 #[test]

@@ -13,6 +13,8 @@ use crate::drain::model::{Name, Port, Protocol};
 use crate::session::settings::{BadSetting, Settings, excerpt, parse_bool};
 use crate::session::time::Time;
 
+/// After drainkeeper's prefix, the annotation that names the checks of doctor's whose findings the object's owner accepts.
+pub(crate) const ACCEPTED_FINDINGS: &str = "accept";
 /// Argo Rollouts puts this annotation on each Service whose selector it manages. It names the Rollout.
 pub(super) const ARGO_ROLLOUT: &str = "argo-rollouts.argoproj.io/managed-by-rollouts";
 /// The name of the Flagger Canary that owns a Service is kept under this key, as if it were an annotation.
@@ -85,6 +87,7 @@ pub fn read_settings(annotations: &Labels) -> (Settings, Vec<BadSetting>) {
             let cause = parse_bool(value).err()?;
             Some(BadSetting { key: key.into(), problem: format!("{} {cause}", excerpt(value)) })
         }
+        ACCEPTED_FINDINGS => None,
         _ => settings.set(key, value).err(),
     });
     let errors = errors.collect();

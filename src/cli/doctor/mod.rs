@@ -2,6 +2,7 @@
 //!
 //! `survey` reads the cluster once. The checks are pure functions of what it found.
 
+mod accepted;
 mod callers;
 mod check;
 mod flagger;
@@ -91,6 +92,7 @@ fn examine(survey: &Survey) -> Vec<Finding> {
         services::check(survey, service, &mut findings);
         callers::check(survey, service, &mut findings);
     }
+    accepted::apply(survey, &mut findings);
     findings.0.sort();
     findings.0.dedup();
     findings.0

@@ -222,3 +222,19 @@ fn a_proxyless_pod_is_an_error_only_where_it_costs_a_service_its_label() {
     let named = with("shop");
     assert!(named.starts_with("Error istio-mode Service shop/chat") && named.contains("shop/it"), "{named}");
 }
+
+#[test]
+fn an_annotation_accepts_the_findings_of_one_check_on_its_own_object() {
+    let accepting = |kind: &'static str, checks: &str| {
+        found(|survey| {
+            survey.patch("deployments", 0, json!({ "spec": { "strategy": { "type": "Recreate" } } }));
+            survey.patch(kind, 0, json!({ "metadata": { "annotations": { "drainkeeper.io/accept": checks } } }));
+        })
+    };
+    assert!(accepting("deployments", "no-hook, Rollout_Stalls\r\n").starts_with("Note rollout-stalls Deployment"));
+    for (kind, checks) in [("deployments", "no-hook"), ("services", "rollout-stalls")] {
+        let findings = accepting(kind, checks);
+        assert!(findings.starts_with("Warning rollout-stalls") && findings.lines().count() == 1, "{findings}");
+    }
+    assert!(accepting("deployments", "stalls").contains(r#""stalls" is not one of doctor's checks"#));
+}
