@@ -6,7 +6,9 @@ mod commands;
 mod demo;
 mod doctor;
 pub mod envoy_binary;
+mod find;
 mod plugin;
+mod preview;
 mod progress;
 #[cfg(test)]
 mod reference_tests;
@@ -86,6 +88,10 @@ enum Command {
     },
     /// Find problems that silently leave sessions unprotected, and suggest fixes; fails on any error or warning
     Doctor(View),
+    /// Read a session's id on standard input, and show its service and its pod
+    Find(View),
+    /// Show what draining a node or rolling a Deployment would hold, and for how long; this changes nothing
+    Preview(preview::Options),
     /// Let a workload create pods again after the restart guard has stopped it
     Resume(resume::Options),
     /// Drain a local backend behind a real Envoy twice: with ring hash alone, and then with drainkeeper
@@ -207,6 +213,8 @@ async fn run(command: Command) -> anyhow::Result<()> {
             say(format_args!("{:#}", crate::envoy::bootstrap::bootstrap(&servers, admin)))
         }
         Command::Status { watch: false, view } => status::run(view).await,
+        Command::Find(view) => find::run(view).await,
+        Command::Preview(options) => preview::run(options).await,
         Command::Doctor(view) => doctor::run(view).await,
         Command::Completions { shell } => say(plugin::script(Cli::command(), shell)),
         Command::Status { watch: true, view } => commands::watch(view).await,

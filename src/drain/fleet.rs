@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::caching::Grant;
-use super::coordinator::Coordinator;
+use super::coordinator::{Coordinator, Preview};
 use super::exchange::{Exchange, Upstream};
 use super::faults::{Fault, FaultKind};
 use super::holding::Refusal;
@@ -251,6 +251,11 @@ impl Fleet {
     /// Those of the pod's sessions whose id no client has sent back.
     pub(crate) fn unreturned_on(&self, uid: &PodUid) -> u64 {
         self.0.unreturned_on(uid)
+    }
+
+    /// What a drain of the pod would hold if it began now.
+    pub(crate) fn preview(&self, uid: &PodUid, now: Time) -> Option<Preview> {
+        self.0.preview(uid, now)
     }
 
     /// Whether the request keeps a draining pod from being released.

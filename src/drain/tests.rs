@@ -455,3 +455,20 @@ fn a_cookie_that_envoy_makes_twice_does_not_join_two_clients_into_one_session() 
     assert_eq!((first, world.route(&[("cookie", "lb=0123456789abcdef")])), (None, Route::Pinned(uid(1), address(1))));
     assert_eq!(world.route(&[("cookie", second.split(';').next().unwrap())]), Route::Pinned(uid(2), address(2)));
 }
+
+#[test]
+fn a_preview_gives_the_times_of_the_drain_that_follows() {
+    let mut world = World::new(&[("idle-timeout", "10m"), ("max-drain", "25m")], 3);
+    world.call(&[("sid", "a")], 1, OK);
+    world.fleet.mark_unseen(&uid(2), world.now);
+    world.wait(60);
+    for n in 1..=3 {
+        let preview = world.fleet.preview(&uid(n), world.now).unwrap();
+        assert!(world.fleet.drain_status(&uid(n), world.now).is_none());
+        world.delete(pod(n), 7200);
+        let DrainStatus { sessions, expected_end, deadline, .. } = world.status(n);
+        assert_eq!((preview.sessions, preview.earliest_end, preview.deadline), (sessions, expected_end, deadline));
+    }
+    world.apply(PodSpec { hook: None, ..pod(4) });
+    assert_eq!(world.fleet.preview(&uid(4), world.now).unwrap().deadline, world.now);
+}

@@ -7,9 +7,9 @@ use futures::Stream;
 use tonic::{Request, Response, Status};
 
 use super::access::{Access, Right, Scope};
-use super::convert::{self, timestamp};
 use super::proto::drains_server::{Drains, DrainsServer};
 use super::proto::{self, ListDrainsRequest, ListDrainsResponse, PodRequest};
+use super::{convert, lookup};
 use crate::drain::fleet::{Fleet, Pod};
 use crate::drain::holding::Refusal;
 use crate::drain::model::Name;
@@ -104,18 +104,26 @@ impl Drains for Api {
             for service in services.filter(|service| fits(&wanted.service, &service.spec.name.name)) {
                 reply.total += service.table.count(&uid) as u32;
                 let room = limit as usize - reply.sessions.len();
-                reply.sessions.extend(service.table.sessions(&uid).take(room).map(|(key, pin)| proto::Session {
-                    namespace: service.spec.name.namespace.clone(),
-                    service: service.spec.name.name.clone(),
-                    pod: wanted.pod.clone(),
-                    key: key.to_string(),
-                    started: timestamp(pin.started),
-                    last_used: timestamp(pin.last_used.min(now)),
-                    open_streams: service.table.open_streams(key),
-                }));
+                let sessions = service.table.sessions(&uid).take(room);
+                reply.sessions.extend(sessions.map(|(key, pin)| convert::session(service, &wanted.pod, key, pin, now)));
             }
             Ok(Response::new(reply))
         })
+    }
+
+    async fn find_session(&self, request: Request<proto::FindSessionRequest>) -> Reply<proto::ListSessionsResponse> {
+        let scope = self.admit(&request, Right::See, &request.get_ref().namespace).await?;
+        let sessions = lookup::find_sessions(&self.keeper, &scope, request.get_ref());
+        Ok(Response::new(proto::ListSessionsResponse { total: sessions.len() as u32, sessions }))
+    }
+
+    async fn preview_drains(
+        &self,
+        request: Request<proto::PreviewDrainsRequest>,
+    ) -> Reply<proto::PreviewDrainsResponse> {
+        let scope = self.admit(&request, Right::See, &request.get_ref().namespace).await?;
+        let pods = lookup::preview_drains(&self.keeper, &scope, &request.get_ref().pod_uids);
+        Ok(Response::new(proto::PreviewDrainsResponse { pods }))
     }
 
     async fn start_drain(&self, request: Request<PodRequest>) -> Reply<proto::Drain> {

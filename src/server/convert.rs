@@ -8,7 +8,8 @@ use crate::drain::fleet::{Fleet, Pod, Service};
 use crate::drain::model::Health;
 use crate::drain::state::{Cause, Hold, Phase, Reason};
 use crate::drain::status::DrainStatus;
-use crate::session::table::State;
+use crate::session::id::SessionKey;
+use crate::session::table::{Pin, State};
 use crate::session::time::Time;
 
 pub fn timestamp(time: Time) -> Option<Timestamp> {
@@ -86,6 +87,18 @@ pub fn service(fleet: &Fleet, service: &Service) -> proto::Service {
         requests: service.traffic.requests,
         requests_with_id: service.traffic.with_id,
         id_collisions: fleet.id_collisions(name),
+    }
+}
+
+pub(super) fn session(service: &Service, pod: &str, key: SessionKey, pin: &Pin, now: Time) -> proto::Session {
+    proto::Session {
+        namespace: service.spec.name.namespace.clone(),
+        service: service.spec.name.name.clone(),
+        pod: pod.into(),
+        key: key.to_string(),
+        started: timestamp(pin.started),
+        last_used: timestamp(pin.last_used.min(now)),
+        open_streams: service.table.open_streams(key),
     }
 }
 

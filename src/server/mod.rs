@@ -12,6 +12,7 @@ mod hook_tokens;
 mod hooks;
 mod http;
 pub mod in_cluster;
+mod lookup;
 mod memory;
 mod metrics;
 #[cfg(test)]

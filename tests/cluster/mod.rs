@@ -7,6 +7,7 @@ mod eviction;
 mod operating;
 mod owners;
 mod pod_life;
+mod questions;
 mod reference;
 mod restart;
 pub mod rollout;

@@ -5,6 +5,7 @@ mod draining;
 mod evidence;
 mod gaps;
 mod groups;
+mod preview;
 mod replication;
 mod requests;
 mod sources;
@@ -12,6 +13,7 @@ mod sources;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+pub(crate) use self::preview::Preview;
 use super::drains::Drains;
 use super::drains::loads::Loads;
 use super::faults::Faults;
