@@ -320,8 +320,9 @@ impl Drop for Workload {
                 .filter(|line| !line.contains(" Normal ") || line.contains("Drain"))
                 .for_each(|line| eprintln!("{}", line.split_whitespace().collect::<Vec<_>>().join(" ")));
         }
-        // Without its Service, nothing holds a pod that still has sessions.
-        run("kubectl", format!("delete service/chat namespace/{0} -n {0} --wait=false", self.namespace));
+        // Without its Services, nothing holds a pod that still has sessions.
+        run("kubectl", format!("delete services --all -n {} --wait=false", self.namespace));
+        run("kubectl", format!("delete namespace {} --wait=false", self.namespace));
     }
 }
 
