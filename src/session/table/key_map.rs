@@ -1,7 +1,8 @@
 //! A map by session key that never has to move more than a small part of its entries at once.
 
-use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, Hasher};
+
+use indexmap::IndexMap;
 
 use crate::session::id::SessionKey;
 
@@ -10,7 +11,8 @@ const SHARDS: usize = 256;
 /// A smaller map is not split, so that a service with few sessions costs little.
 const SPLIT_AT: usize = 3000;
 
-type Shard<V> = HashMap<SessionKey, V, BuildHasherDefault<KeyHasher>>;
+/// It keeps its entries side by side, where a `HashMap` would leave up to half of their room empty.
+type Shard<V> = IndexMap<SessionKey, V, BuildHasherDefault<KeyHasher>>;
 
 pub(crate) struct KeyMap<V> {
     shards: Vec<Shard<V>>,
@@ -58,12 +60,17 @@ impl<V> KeyMap<V> {
             whole.shards.into_iter().flatten().for_each(|(key, value)| self.insert(key, value));
         }
         let shard = self.shard_of(key);
-        self.len += usize::from(self.shards[shard].insert(key, value).is_none());
+        let shard = &mut self.shards[shard];
+        if shard.len() == shard.capacity() {
+            // By an eighth, where it would double.
+            shard.reserve_exact(shard.len() / 8 + 1);
+        }
+        self.len += usize::from(shard.insert(key, value).is_none());
     }
 
     pub fn remove(&mut self, key: SessionKey) -> Option<V> {
         let shard = self.shard_of(key);
-        self.shards[shard].remove(&key).inspect(|_| self.len -= 1)
+        self.shards[shard].swap_remove(&key).inspect(|_| self.len -= 1)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (SessionKey, &V)> {
