@@ -23,6 +23,7 @@ use crate::cluster::login::log_in;
 use crate::cluster::pod::PodInfo;
 use crate::cluster::{US, is_status, plain};
 use crate::server::proto::drains_client::DrainsClient;
+use crate::server::proto::lookup_client::LookupClient;
 
 pub const LOCAL: &str = "127.0.0.1:7070";
 const API_PORT: u16 = 7070;
@@ -88,6 +89,14 @@ impl Connection {
     }
 
     pub async fn open(&self) -> anyhow::Result<Client> {
+        Ok(DrainsClient::new(self.connect().await?).max_decoding_message_size(usize::MAX))
+    }
+
+    pub async fn open_lookup(&self) -> anyhow::Result<LookupClient<InterceptedService<Channel, Bearer>>> {
+        Ok(LookupClient::new(self.connect().await?))
+    }
+
+    async fn connect(&self) -> anyhow::Result<InterceptedService<Channel, Bearer>> {
         let mut token = self.token.clone();
         let channel = match (&self.server, self.cluster().await?) {
             (Some(server), _) => direct(&server.to_string()).await?,
@@ -103,7 +112,7 @@ impl Connection {
         };
         let field = token.map(|token| format!("Bearer {}", token.trim()).parse()).transpose();
         let bearer = Bearer(field.context("--token: is not a token; copy it from `kubectl create token`")?);
-        Ok(DrainsClient::with_interceptor(channel, bearer).max_decoding_message_size(usize::MAX))
+        Ok(InterceptedService::new(channel, bearer))
     }
 }
 

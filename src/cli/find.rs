@@ -24,7 +24,7 @@ pub async fn run(view: View) -> anyhow::Result<()> {
 
     let request = FindSessionRequest { namespace: view.namespace(), service: String::new(), id };
     let found: ListSessionsResponse =
-        view.connection.open().await?.find_session(request).await.map_err(explain)?.into_inner();
+        view.connection.open_lookup().await?.find_session(request).await.map_err(explain)?.into_inner();
     if view.output == Format::Json {
         say(format_args!("{:#}", render::sessions_json(&found)))?;
     } else if found.total > 0 {

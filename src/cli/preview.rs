@@ -33,7 +33,7 @@ pub struct Options {
 pub async fn run(Options { object, view }: Options) -> anyhow::Result<()> {
     let cluster = view.connection.require_cluster().await.context("nodes and Deployments are read from Kubernetes")?;
     let uids: Vec<String> = pods_of(cluster, &object.join("/"), &view.namespace()).await?;
-    let (mut client, mut pods) = (view.connection.open().await?, Vec::new());
+    let (mut client, mut pods) = (view.connection.open_lookup().await?, Vec::new());
     for uids in uids.chunks(PODS_IN_A_REQUEST) {
         let request = PreviewDrainsRequest { namespace: view.namespace(), pod_uids: uids.into() };
         pods.extend(client.preview_drains(request).await.map_err(explain)?.into_inner().pods);

@@ -7,9 +7,9 @@ use futures::Stream;
 use tonic::{Request, Response, Status};
 
 use super::access::{Access, Right, Scope};
+use super::convert;
 use super::proto::drains_server::{Drains, DrainsServer};
 use super::proto::{self, ListDrainsRequest, ListDrainsResponse, PodRequest};
-use super::{convert, lookup};
 use crate::drain::fleet::{Fleet, Pod};
 use crate::drain::holding::Refusal;
 use crate::drain::model::Name;
@@ -21,27 +21,27 @@ use crate::session::time::Time;
 use crate::store::keeper::Keeper;
 
 const WATCH_EVERY: Duration = Duration::from_millis(100);
-const MAX_REQUEST_BYTES: usize = 64 << 10;
+pub(super) const MAX_REQUEST_BYTES: usize = 64 << 10;
 
 pub fn service(keeper: Keeper, access: Access) -> DrainsServer<Api> {
     DrainsServer::new(Api { keeper, access }).max_decoding_message_size(MAX_REQUEST_BYTES)
 }
 
 pub struct Api {
-    keeper: Keeper,
-    access: Access,
+    pub(super) keeper: Keeper,
+    pub(super) access: Access,
 }
 
 impl Api {
     /// Checks the caller, and brings this replica up to date with what was done through the others.
-    async fn admit<T>(&self, request: &Request<T>, right: Right, namespace: &str) -> Result<Scope, Status> {
+    pub(super) async fn admit<T>(&self, request: &Request<T>, right: Right, namespace: &str) -> Result<Scope, Status> {
         let scope = self.access.caller(request.metadata()).await?.scope(right, namespace).await?;
         self.keeper.catch_up().await;
         Ok(scope)
     }
 }
 
-type Reply<T> = Result<Response<T>, Status>;
+pub(super) type Reply<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl Drains for Api {
@@ -109,21 +109,6 @@ impl Drains for Api {
             }
             Ok(Response::new(reply))
         })
-    }
-
-    async fn find_session(&self, request: Request<proto::FindSessionRequest>) -> Reply<proto::ListSessionsResponse> {
-        let scope = self.admit(&request, Right::See, &request.get_ref().namespace).await?;
-        let sessions = lookup::find_sessions(&self.keeper, &scope, request.get_ref());
-        Ok(Response::new(proto::ListSessionsResponse { total: sessions.len() as u32, sessions }))
-    }
-
-    async fn preview_drains(
-        &self,
-        request: Request<proto::PreviewDrainsRequest>,
-    ) -> Reply<proto::PreviewDrainsResponse> {
-        let scope = self.admit(&request, Right::See, &request.get_ref().namespace).await?;
-        let pods = lookup::preview_drains(&self.keeper, &scope, &request.get_ref().pod_uids);
-        Ok(Response::new(proto::PreviewDrainsResponse { pods }))
     }
 
     async fn start_drain(&self, request: Request<PodRequest>) -> Reply<proto::Drain> {

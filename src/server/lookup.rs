@@ -1,14 +1,40 @@
-//! The API's answers to "where is this session?" and "how long would these pods take to drain?".
+//! The gRPC service `drainkeeper.v1.Lookup`: where a session is, and how long pods would take to drain.
 
-use super::access::Scope;
+use tonic::{Request, Response};
+
+use super::access::{Access, Right, Scope};
+use super::api::{Api, MAX_REQUEST_BYTES, Reply};
 use super::convert::{self, timestamp};
+use super::proto::lookup_server::{Lookup, LookupServer};
 use super::proto::{self, FindSessionRequest};
 use crate::drain::model::Name;
 use crate::session::id::{PodUid, SessionId};
 use crate::store::keeper::Keeper;
 
+pub fn service(keeper: Keeper, access: Access) -> LookupServer<Api> {
+    LookupServer::new(Api { keeper, access }).max_decoding_message_size(MAX_REQUEST_BYTES)
+}
+
+#[tonic::async_trait]
+impl Lookup for Api {
+    async fn find_session(&self, request: Request<proto::FindSessionRequest>) -> Reply<proto::ListSessionsResponse> {
+        let scope = self.admit(&request, Right::See, &request.get_ref().namespace).await?;
+        let sessions = find_sessions(&self.keeper, &scope, request.get_ref());
+        Ok(Response::new(proto::ListSessionsResponse { total: sessions.len() as u32, sessions }))
+    }
+
+    async fn preview_drains(
+        &self,
+        request: Request<proto::PreviewDrainsRequest>,
+    ) -> Reply<proto::PreviewDrainsResponse> {
+        let scope = self.admit(&request, Right::See, &request.get_ref().namespace).await?;
+        let pods = preview_drains(&self.keeper, &scope, &request.get_ref().pod_uids);
+        Ok(Response::new(proto::PreviewDrainsResponse { pods }))
+    }
+}
+
 /// Nothing here may log the request, or put its id in an error.
-pub fn find_sessions(keeper: &Keeper, scope: &Scope, request: &FindSessionRequest) -> Vec<proto::Session> {
+fn find_sessions(keeper: &Keeper, scope: &Scope, request: &FindSessionRequest) -> Vec<proto::Session> {
     // People paste a cookie's pair, or a header's value with its scheme, as often as the id alone.
     let text: &str = request.id.trim();
     let spellings = [Some(text), text.split_once('=').map(|it| it.1), text.split_once(' ').map(|it| it.1)];
@@ -28,7 +54,7 @@ pub fn find_sessions(keeper: &Keeper, scope: &Scope, request: &FindSessionReques
     names.iter().filter_map(find_in).collect()
 }
 
-pub fn preview_drains(keeper: &Keeper, scope: &Scope, uids: &[String]) -> Vec<proto::DrainPreview> {
+fn preview_drains(keeper: &Keeper, scope: &Scope, uids: &[String]) -> Vec<proto::DrainPreview> {
     let preview = |uid: &String| {
         keeper.read(|fleet, now| {
             let uid: PodUid = uid.as_str().into();

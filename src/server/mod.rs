@@ -149,6 +149,7 @@ async fn grpc(keeper: &Keeper, audiences: &[Audience<'_>]) -> anyhow::Result<Sit
                         .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
                 };
                 let routes = routes.add_service(api::service(keeper.clone(), (*access).clone()));
+                let routes = routes.add_service(lookup::service(keeper.clone(), (*access).clone()));
                 routes.add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?)
             }
             Audience::Proxies(proxies) => {
