@@ -60,12 +60,7 @@ impl<V> KeyMap<V> {
             whole.shards.into_iter().flatten().for_each(|(key, value)| self.insert(key, value));
         }
         let shard = self.shard_of(key);
-        let shard = &mut self.shards[shard];
-        if shard.len() == shard.capacity() {
-            // By an eighth, where it would double.
-            shard.reserve_exact(shard.len() / 8 + 1);
-        }
-        self.len += usize::from(shard.insert(key, value).is_none());
+        self.len += usize::from(self.shards[shard].insert(key, value).is_none());
     }
 
     pub fn remove(&mut self, key: SessionKey) -> Option<V> {
