@@ -30,8 +30,8 @@ local function forget(key)
   young[key], old[key] = nil, nil
 end
 
--- What a response needs to know of its request. Access logs and tracers can read a request's metadata, so that holds only
--- a number. A request that is cancelled leaves its note behind, until two more generations have filled up.
+-- What a response needs to know of its request. Access logs and tracers can read a request's metadata, so that holds
+-- only a number. A request that is cancelled leaves its note behind, until two more generations have filled up.
 local notes, old_notes, note_bytes, last_number = {}, {}, 0, 0
 
 local function keep_note(note)
@@ -202,14 +202,16 @@ end
 local function scope_of(set_cookie)
   local attributes = string.lower(set_cookie)
   return "\n" .. match(set_cookie, "^[^=]*") .. ";" .. (match(attributes, ";%s*domain%s*=([^;]*)") or "") .. ";"
-    .. (match(set_cookie, ";%s*[Pp][Aa][Tt][Hh]%s*=([^;]*)") or "") .. (find(attributes, ";%s*partitioned") and ";p\n" or ";\n")
+    .. (match(set_cookie, ";%s*[Pp][Aa][Tt][Hh]%s*=([^;]*)") or "")
+    .. (find(attributes, ";%s*partitioned") and ";p\n" or ";\n")
 end
 
 -- The scopes in which the coordinator has seen the request's cookies set.
 local function known_scopes(note, headers)
   local scopes = note.entry and note.entry[3] or ""
   for _, value in ipairs(values(headers, "set-cookie")) do
-    if #scopes < ENTRY_BYTES and find(note.key, match(value, "^[^;]*"), 1, true) and not find(scopes, scope_of(value), 1, true) then
+    if #scopes < ENTRY_BYTES and find(note.key, match(value, "^[^;]*"), 1, true)
+      and not find(scopes, scope_of(value), 1, true) then
       scopes = scopes .. scope_of(value)
     end
   end
@@ -263,7 +265,9 @@ end
 local function describe(note, owner, headers)
   local rule = note.rule
   local request = ":method: " .. note.method .. "\n:path: " .. note.path .. sub(note.key, #rule.prefix + 1)
-  local lines = { "x-dk-service: " .. rule.header, "x-dk-owner: " .. owner, ":authority: " .. (note.host or ""), request, "" }
+  local lines = {
+    "x-dk-service: " .. rule.header, "x-dk-owner: " .. owner, ":authority: " .. (note.host or ""), request, "",
+  }
   for _, field in ipairs(rule.fields) do
     for _, value in ipairs(values(headers, field)) do
       lines[#lines + 1] = field .. ": " .. value
