@@ -31,7 +31,7 @@ enum Extra {
     None,
     /// A request without cookies, such as a browser's for the manifest, is offered a cookie that never comes back.
     Unreturned,
-    /// Those, and one for each client's call through a second API, until that is idle.
+    /// Those, the cookie that each client's open stream was offered, and each client's call through a second API.
     Calls,
 }
 
@@ -87,7 +87,7 @@ impl Case {
         let is_counted_right = match self.extra {
             Extra::None => all == held && rig.sessions().await == (self.sessions + late) as u64,
             Extra::Unreturned => all - unreturned == held,
-            Extra::Calls => (held..=held + self.sessions).contains(&(all - unreturned)),
+            Extra::Calls => (held..=2 * held + self.sessions).contains(&(all - unreturned)),
         };
         assert!(drain["phase"] == "DRAINING" && is_counted_right, "{held} sessions, but {drain}");
 

@@ -2,6 +2,14 @@
 import assert from "node:assert/strict";
 import { Client } from "@gradio/client";
 
+// Node.js forgets to abort a request whose Request object has been collected, so this keeps them all.
+const requests = [];
+const nodesFetch = globalThis.fetch;
+globalThis.fetch = (request, options) => {
+  requests.push(request);
+  return nodesFetch(request, options);
+};
+
 async function callLikeCurl(url) {
   const endpoint = new URL("gradio_api/call/add_word", url);
   const body = JSON.stringify({ data: ["curl"] });
@@ -13,11 +21,16 @@ async function callLikeCurl(url) {
 export async function open(url) {
   await callLikeCurl(url);
   const client = await Client.connect(url);
+  // `close` leaves the heartbeat's stream open until the process exits, and this process outlives its clients.
+  const heartbeat = client.abort_controller;
   const add = async (word) => (await client.predict("/add_word", [word])).data[0];
   const [pod] = (await add("first")).split(" ");
   return {
     pod,
     use: async () => assert.equal(await add("second"), `${pod} has [first second]`),
-    close: async () => client.close(),
+    async close() {
+      client.close();
+      heartbeat.abort();
+    },
   };
 }
