@@ -61,6 +61,12 @@ async fn a_failed_liveness_probe_restarts_the_container_without_a_drain() {
     }
     println!("SIGTERM came after {} ms, and after {} ms without drainkeeper", delays[1], delays[0]);
 
+    // Until the kubelet reports the restart, the pod shows the readiness that it had before.
+    let is_reported = async || {
+        let pod = workload.only_pod().await.json;
+        pod["status"]["containerStatuses"].as_array()?.iter().any(|it| it["restartCount"] == 1).then_some(())
+    };
+    until("the restart to be reported", 30, is_reported).await;
     // The restart has left nothing behind that would spoil a later drain.
     let pod = workload.serving_pods(1).await.remove(0);
     let session = Session::open(&workload.client, Kind::Header).await;
