@@ -36,8 +36,10 @@ async fn each_kind_of_stream_holds_the_pod_and_keeps_working() {
         let (pod, stream) = (workload.only_pod().await, open(&workload, kind).await);
         workload.delete(&pod.name).await;
         pause(12.0).await;
-        let drain = workload.drain_of(&pod.name).await;
-        assert!(drain["phase"] == "DRAINING" && drain["inFlight"] == 1 && drain["sessions"] == 0, "{kind:?}: {drain}");
+        // A hook that counts sockets also counts a readiness probe that happens to be open.
+        let without_a_probe = async || Some(workload.drain_of(&pod.name).await).filter(|drain| drain["inFlight"] == 1);
+        let drain = until(&format!("the {kind:?} stream alone to be in flight"), 20, without_a_probe).await;
+        assert!(drain["phase"] == "DRAINING" && drain["sessions"] == 0, "{kind:?}: {drain}");
         assert!(stream.works().await, "{kind:?}");
         drop(stream);
         workload.gone(&pod.name, 30).await;
