@@ -19,6 +19,12 @@ pub(crate) const STALL: Duration = Duration::from_millis(1500);
 /// How often each thread that serves proxies checks that it has not fallen that far behind.
 pub(crate) const LAG_PROBE: Duration = Duration::from_millis(200);
 
+/// How often the coordinator pings a silent connection, and how long it waits for the reply.
+pub(crate) const PING_INTERVAL: Duration = Duration::from_secs(30);
+pub(crate) const PING_TIMEOUT: Duration = Duration::from_secs(20);
+/// By then, the coordinator has noticed that a proxy can no longer reach it.
+pub(crate) const LOST_PROXY_NOTICED: Duration = PING_INTERVAL.saturating_add(PING_TIMEOUT).saturating_add(STALL);
+
 /// How long the answer to a hook waits for news while sessions hold the pod.
 pub(crate) const HOOK_LONG_POLL: Duration = Duration::from_secs(2);
 /// How long a hook's report counts as evidence.

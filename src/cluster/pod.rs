@@ -46,6 +46,9 @@ pub struct PodInfo {
 struct AppContainer {
     ports: Vec<u16>,
     running: bool,
+    /// When its current run began, by its node's clock.
+    started: Option<Time>,
+    restarts: i32,
 }
 
 impl From<&Pod> for PodInfo {
@@ -53,10 +56,13 @@ impl From<&Pod> for PodInfo {
         let (spec, status) = (pod.spec.clone().unwrap_or_default(), pod.status.clone().unwrap_or_default());
         let init = spec.init_containers.unwrap_or_default();
         let app = |container: &Container| {
-            let state = status.container_statuses.iter().flatten().find(|status| status.name == container.name);
+            let status = status.container_statuses.iter().flatten().find(|status| status.name == container.name);
+            let running = status.and_then(|status| status.state.as_ref()?.running.as_ref());
             AppContainer {
                 ports: container.ports.iter().flatten().map(|port| port.container_port as u16).collect(),
-                running: state.and_then(|status| status.state.as_ref()).is_some_and(|state| state.running.is_some()),
+                running: running.is_some(),
+                started: running.and_then(|running| Some(running.started_at.as_ref()?.0.into())),
+                restarts: status.map_or(0, |status| status.restart_count),
             }
         };
         let ports = spec.containers.iter().chain(&init).flat_map(|container| container.ports.iter().flatten());
@@ -107,14 +113,28 @@ impl PodInfo {
         service.ports.iter().filter_map(|port| Some((port.port as u16, (*ip, target(port)?).into()))).collect()
     }
 
-    /// The application's health. The application is the containers that declare one of `ports`, or all if none does.
+    /// The health of the application that serves `ports`.
     pub fn health(&self, ports: &[u16]) -> Health {
-        let declares = |app: &&AppContainer| app.ports.iter().any(|port| ports.contains(port));
-        let declared = self.apps.iter().any(|app| declares(&app));
-        match self.apps.iter().any(|app| app.running && (!declared || declares(&app))) {
+        match self.application(ports).any(|(_, app)| app.running) {
             false => Health::Down,
             true if self.ready => Health::Ready,
             true => Health::Unready,
         }
+    }
+
+    /// If the whole application has restarted since the pod was as in `before`, when it first ran again.
+    pub(super) fn restarted_since(&self, before: &Self, ports: &[u16]) -> Option<Time> {
+        let restart = |(index, app): (usize, &AppContainer)| {
+            let old = before.apps.get(index)?;
+            app.started.filter(|_| old.running && app.restarts > old.restarts)
+        };
+        self.application(ports).map(restart).min().flatten()
+    }
+
+    /// The containers that declare one of `ports`, or all if none does, each with its index.
+    fn application(&self, ports: &[u16]) -> impl Iterator<Item = (usize, &AppContainer)> {
+        let declares = |app: &AppContainer| app.ports.iter().any(|port| ports.contains(port));
+        let is_declared = self.apps.iter().any(declares);
+        self.apps.iter().enumerate().filter(move |(_, app)| !is_declared || declares(app))
     }
 }

@@ -151,6 +151,11 @@ impl Fleet {
         self.0.set_health(uid, health, now);
     }
 
+    /// The pod's application has restarted, too quickly to be seen down.
+    pub(crate) fn note_restart(&mut self, uid: &PodUid, now: Time) {
+        self.0.note_restart(uid, now);
+    }
+
     /// The pod has exited. Its sessions end with it.
     pub fn remove_pod(&mut self, uid: &PodUid, now: Time) {
         self.0.remove_pod(uid, now);
@@ -497,6 +502,11 @@ impl Fleet {
     /// The store is out of reach. Others may be using sessions that look idle from here.
     pub fn cut_off(&mut self, _now: Time) {
         self.0.cut_off();
+    }
+
+    /// Does one batch of the work of `leave`. Returns whether more is left.
+    pub(crate) fn prepare_to_leave(&mut self, now: Time) -> bool {
+        self.0.prepare_to_leave(now)
     }
 
     /// This replica is about to stop. The last one stays on record, so that the next knows when the gap began.

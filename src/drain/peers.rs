@@ -202,6 +202,11 @@ impl Peers {
         dead
     }
 
+    /// The store now has another table, of which this replica has read nothing.
+    pub fn forget_sync(&mut self) {
+        self.synced = Time(0);
+    }
+
     pub fn note_cut_off(&mut self) {
         self.linked = None;
     }

@@ -215,8 +215,8 @@ fn builder(limits: &Limits, is_for_proxies: bool) -> Builder<TokioExecutor> {
         .max_header_list_size(HEADER_BUFFER_BYTES as u32)
         // Pings find a proxy that has vanished, whose streams must not hold a pod, and a caller that stops in
         // mid-frame.
-        .keep_alive_interval(Duration::from_secs(30))
-        .keep_alive_timeout(Duration::from_secs(20));
+        .keep_alive_interval(crate::timing::PING_INTERVAL)
+        .keep_alive_timeout(crate::timing::PING_TIMEOUT);
     if is_for_proxies {
         // After a pause Envoy resets its timed-out streams in a burst. Closing the connection for that, as the
         // default does, would lose track of all the others.

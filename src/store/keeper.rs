@@ -236,6 +236,7 @@ impl Keeper {
 
     pub(crate) fn queue_farewell(&self) {
         self.0.stopping.cancel();
+        while self.update_fairly(Fleet::prepare_to_leave) {}
         self.0.state.lock().has_left = true;
         self.update(|fleet, now| fleet.leave(self.id(), now));
     }

@@ -243,6 +243,7 @@ impl Index {
             self.pod_names.insert(info.uid.clone(), name.clone());
             self.pods.insert(name.clone(), info);
             self.project_pod(&name, old.is_none(), fleet, now);
+            self.follow_restart(&name, old.as_ref(), fleet, now);
             self.follow_draining_label(&name, old.as_ref(), fleet, now);
         }
         self.follow_proxyless(&name, fleet, now);

@@ -203,6 +203,17 @@ impl Index {
         self.effects.stale.insert(ReconcileKey::Pod(info.uid.clone()));
     }
 
+    /// Notices a restart that came and went between two versions of the pod. One that the watch shows late is passed
+    /// over, since the pod may have new sessions by then.
+    pub(super) fn follow_restart(&self, name: &Name, old: Option<&PodInfo>, fleet: &mut Fleet, now: Time) {
+        let Some((pod, old)) = self.pods.get(name).zip(old) else { return };
+        let memberships = fleet.pod(&pod.uid).into_iter().flat_map(|pod| pod.spec().services.values());
+        let ports: Vec<u16> = memberships.flat_map(|member| member.addresses.values()).map(|at| at.port()).collect();
+        if pod.restarted_since(old, &ports).is_some_and(|at| now < at + WATCH_LAG) {
+            fleet.note_restart(&pod.uid, now);
+        }
+    }
+
     /// Starts or cancels a drain when a user sets or removes `istio.io/draining`, which takes the pod out of the
     /// balancer.
     pub(super) fn follow_draining_label(&self, name: &Name, old: Option<&PodInfo>, fleet: &mut Fleet, now: Time) {

@@ -8,7 +8,9 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::cluster::istio::overlay;
+use crate::drain::exchange::Upstream;
 use crate::drain::fleet::Policy;
+use crate::drain::placement::Target;
 use crate::drain::state::{Cause, Hold};
 use crate::session::id::HashKey;
 
@@ -213,4 +215,25 @@ fn across_subsets_puts_a_pod_in_every_other_subset_behind_its_real_endpoint() {
         entries.iter().all(|entry| entry["spec"]["locality"] == "~drainkeeper"
             && entry["spec"]["labels"]["istio.io/draining"].is_string())
     );
+}
+
+#[test]
+fn a_restart_between_two_looks_stops_the_old_sessions_from_holding_the_pod() {
+    // A restart that the watch shows late may have new sessions by then.
+    for (seconds_late, still_holding) in [(1, 0), (60, 1)] {
+        let mut world = World::new();
+        world.service(json!({ "metadata": { "annotations": { "drainkeeper.io/session": "header:sid" } } }));
+        world.pod(json!({}));
+        let target = Target { service: "shop/chat".into(), port: 80, subset: String::new() };
+        let mut exchange = world.fleet.request(&target, [("sid", "a")].into_iter().collect(), world.now).unwrap();
+        let upstream = Upstream { pod: Some(([10, 0, 0, 1], 8080).into()), proxy: None };
+        world.fleet.response(&mut exchange, upstream, &[(":status", "200")].into_iter().collect(), world.now);
+        world.fleet.finish(&mut exchange, world.now);
+
+        world.now = world.now + std::time::Duration::from_secs(seconds_late);
+        let restarted = json!({ "name": "app", "state": { "running": { "startedAt": THEN } }, "image": "", "imageID": "", "ready": true, "restartCount": 1 });
+        world.pod(json!({ "status": { "containerStatuses": [restarted] } }));
+        let table = &world.fleet.service(&target.service).unwrap().table;
+        assert_eq!((table.total(), table.count(&"a".into())), (1, still_holding));
+    }
 }

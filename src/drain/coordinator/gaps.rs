@@ -62,11 +62,18 @@ impl Coordinator {
         }
     }
 
-    /// Our own time comes back a little later from a replica whose clock differs. Saving that would start an endless echo.
-    pub(super) fn merge_untracked_sessions(&mut self, uid: &PodUid, until: Time) {
+    /// Takes in the end of the pod's last gap as another replica has recorded it. That record replaced ours in the store,
+    /// so one that lacks our gap is answered with ours.
+    pub(super) fn merge_untracked_sessions(&mut self, uid: &PodUid, theirs: Option<Time>) {
         let Some(pod) = self.topology.lend_record(uid) else { return };
-        let may_be_echo = pod.unseen_until.is_some_and(|ours| until < ours + LONGEST_ECHO);
-        if drains::mark_untracked_sessions(pod, until) && !may_be_echo {
+        // Our own time comes back a little changed from a replica whose clock differs. Saving that would start an
+        // endless echo.
+        let may_be_echo = match (pod.unseen_until, theirs) {
+            (Some(ours), Some(theirs)) => ours.since(theirs).max(theirs.since(ours)) < LONGEST_ECHO,
+            (ours, theirs) => ours == theirs,
+        };
+        theirs.into_iter().for_each(|until| _ = drains::mark_untracked_sessions(pod, until));
+        if !may_be_echo && pod.unseen_until.is_some() {
             self.save_pod(uid);
         }
     }
@@ -89,7 +96,10 @@ impl Coordinator {
 
     pub fn faults(&self, now: Time) -> Vec<Fault> {
         let is_silent = !self.is_cut_off() && self.peers.heard().is_some_and(|heard| now >= heard + SILENT_AFTER);
-        let differs = self.topology.differs_from_peers_since().is_some_and(|since| now >= since + WATCH_SLACK);
+        let differs = self
+            .topology
+            .differs_from_peers_since(self.peers.last_refill)
+            .is_some_and(|since| now >= since + WATCH_SLACK);
         let derived = [is_silent.then_some(FaultKind::ReplicaSilent), differs.then_some(FaultKind::PodsDiffer)];
         self.faults
             .at(now)

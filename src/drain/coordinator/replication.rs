@@ -71,6 +71,9 @@ impl Coordinator {
     }
 
     pub fn absorb(&mut self, record: Record, now: Time) {
+        if matches!(&record, Record::Id(_, id) if self.topology.pod(&id.pin.owner).is_some_and(Pod::is_released)) {
+            return;
+        }
         if let Some(name) = record.table().cloned() {
             // Records of one id must not overtake each other.
             let is_next = !self.peers.has_early(&name);
@@ -149,8 +152,8 @@ impl Coordinator {
         let Some((arrived, theirs)) = self.peers.take_pod(uid) else { return };
         let order = lifecycle::merge_order(ours, &theirs);
         self.carry_out(uid, order, now);
-        if let Some(until) = theirs.unseen_until {
-            self.merge_untracked_sessions(uid, until);
+        if theirs.drain.as_ref().is_none_or(|drain| drain.release.is_none()) {
+            self.merge_untracked_sessions(uid, theirs.unseen_until);
         }
         let Some(ours) = self.topology.lend_record(uid) else { return };
         if lifecycle::is_ahead(ours, &theirs) {
@@ -166,7 +169,10 @@ impl Coordinator {
             first_requests: self.scopes.contested_first_requests(&self.topology, self.policy.settle),
             id_collisions: self.scopes.id_collisions(),
             is_holding: self.pods_being_held().next().is_some(),
-            has_unstored_sessions: self.faults.at(now).any(|fault| fault.kind == FaultKind::StoreFull),
+            has_unstored_sessions: self
+                .faults
+                .at(now)
+                .any(|fault| matches!(fault.kind, FaultKind::StoreFull | FaultKind::StoreLostWrites)),
             last_gap: self.scopes.last_gap(),
             last_refill: self.peers.last_refill,
             ..HeartbeatDetail::default()
@@ -224,10 +230,21 @@ impl Coordinator {
         self.peers.note_cut_off();
     }
 
-    pub fn leave(&mut self, id: &str, now: Time) {
+    /// Shares a batch of the uses and streams that only this replica knows of. Returns whether more are left.
+    pub fn prepare_to_leave(&mut self, now: Time) -> bool {
+        let mut budget = BUDGET;
         self.each_scope(|scope| {
-            scope.mark_all_streams(now);
-            scope.share_all_uses(now);
+            scope.mark_all_young_streams(now, &mut budget);
+            scope.share_last_round(now, &mut budget);
+        });
+        budget == 0
+    }
+
+    pub fn leave(&mut self, id: &str, now: Time) {
+        while self.prepare_to_leave(now) {}
+        self.each_scope(|scope| {
+            scope.share_uses_since_last_round(now);
+            scope.give_up_marks();
         });
         let is_busy = |pod: &Pod| self.followed_on(pod) + self.loads.on(&pod.spec().uid, |_| true) > 0;
         self.pods_where(is_busy).iter().for_each(|uid| self.lose_streams(uid, now));
@@ -244,7 +261,11 @@ impl Coordinator {
 
     pub fn rekey(&mut self, key: HashKey, now: Time) {
         self.scopes.set_key(key);
-        self.each_scope(|scope| scope.clear());
+        for name in self.topology.service_names() {
+            let table = self.topology.lend_table(&name).map(|(_, table, _)| std::mem::take(table));
+            table.into_iter().for_each(|table| self.scopes.discard(&name, table));
+        }
+        self.peers.forget_sync();
         self.note_gap(Time(0), now);
     }
 

@@ -122,15 +122,19 @@ impl Coordinator {
         }
     }
 
-    /// An application that has exited comes back without its sessions, unless it keeps them elsewhere. So they still
-    /// route to the pod, and hold it again only once it has accepted them.
     fn note_exit(&mut self, uid: &PodUid, health_before: Option<Health>, now: Time) {
         let is_down = self.topology.pod(uid).is_some_and(|pod| pod.spec().health == Health::Down);
         if is_down && health_before.is_some_and(|health| health != Health::Down) {
-            let services = self.topology.service_names_of(uid);
-            self.in_scopes(&services, |scope| scope.set_aside(uid, Fate::Dormant));
-            self.work_off_backlog(&services, now);
+            self.note_restart(uid, now);
         }
+    }
+
+    /// An application that has exited comes back without its sessions, unless it keeps them elsewhere. So they still
+    /// route to the pod, and hold it again only once it has accepted them.
+    pub fn note_restart(&mut self, uid: &PodUid, now: Time) {
+        let services = self.topology.service_names_of(uid);
+        self.in_scopes(&services, |scope| scope.set_aside(uid, Fate::Dormant));
+        self.work_off_backlog(&services, now);
     }
 
     pub(super) fn drop_membership(&mut self, uid: &PodUid, name: &Name) {

@@ -33,6 +33,8 @@ struct Observed {
     /// When a proxy last balanced a request onto the pod although it was draining.
     last_balanced_in_drain: Option<Time>,
     report: Option<(Time, Report)>,
+    /// The last report before which the pod may have had a request in flight.
+    last_busy: Time,
     /// The addresses of the proxies that report their requests to the pod, kept if it has no sidecar.
     proxies: BTreeSet<IpAddr>,
     /// Sessions that it lost during its drain, because their service was deleted.
@@ -65,7 +67,12 @@ impl Drains {
     }
 
     pub fn note_report(&mut self, uid: &PodUid, report: Report, now: Time) {
-        self.observe(uid).report = Some((now, report));
+        let observed = self.observe(uid);
+        let was_idle = observed.report.is_some_and(|(_, before)| before.in_flight == 0);
+        if !was_idle || report.in_flight > 0 {
+            observed.last_busy = now;
+        }
+        observed.report = Some((now, report));
     }
 
     /// The pod answered a request to `service` through `proxy`. `balanced_at` is when that began, if the proxy chose the
@@ -117,6 +124,10 @@ impl Drains {
 
     pub fn report(&self, uid: &PodUid) -> Option<(Time, Report)> {
         self.observed.get(uid)?.report
+    }
+
+    pub fn last_busy(&self, uid: &PodUid) -> Time {
+        self.observed.get(uid).map_or(Time(0), |observed| observed.last_busy)
     }
 
     pub fn last_answer(&self, uid: &PodUid) -> Option<Time> {

@@ -7,7 +7,7 @@ use crate::drain::output::PodRecord;
 use crate::drain::state::{Cause, Drain, Facts, Hold, HookStatus, Phase, Reason};
 use crate::session::settings::{DrainUntil, Settings};
 use crate::session::time::Time;
-use crate::timing::HOOK_REPORT_TTL;
+use crate::timing::{HOOK_REPORT_TTL, LOST_PROXY_NOTICED};
 
 /// A response leaves the pod a moment before the caller's proxy reports the session that it started.
 const REPORT_LAG: Duration = Duration::from_millis(150);
@@ -27,6 +27,8 @@ pub(in crate::drain) struct Evidence<'a> {
     pub has_load_reports: bool,
     /// The hook's last report, and when it came.
     pub report: Option<(Time, Report)>,
+    /// The last time at which the pod may have had a request in flight, going by the reports to this replica.
+    pub last_busy: Time,
     pub peers: PeerEvidence,
     /// Kubernetes states its deadline by a wall clock. If ours was stepped, either may be right, and the later counts.
     pub lead_over_wall_clock: Duration,
@@ -71,7 +73,10 @@ impl Evidence<'_> {
         let unknown =
             could_miss.filter_map(|service| Some(self.pod.unseen_until? + service.settings.idle_timeout())).max();
         let in_flight = if counts_traffic { self.in_flight() } else { 0 };
-        let unanswered = if sees_everything { 0 } else { self.unanswered() + self.peers.unanswered };
+        // A sidecar shows that such a request is not on the pod now. But the pod may have answered it, with a new
+        // session, to a proxy that can no longer tell us.
+        let is_elsewhere = sees_everything && now >= self.last_busy.max(self.settled_at) + LOST_PROXY_NOTICED;
+        let unanswered = if is_elsewhere { 0 } else { self.unanswered() + self.peers.unanswered };
         let holds = [
             (sessions > 0).then_some(Hold::Sessions(sessions)),
             unknown.filter(|until| now < *until).map(Hold::UnknownSessions),

@@ -41,7 +41,7 @@ use crate::session::time::Time;
 pub(super) struct Scopes {
     by_service: HashMap<Name, ScopeState>,
     common: Common,
-    /// The tables of deleted services, whose records have yet to be taken out of the store.
+    /// Tables that are no longer in use, whose records have yet to be taken out of the store.
     discarded: Vec<(Name, SessionTable)>,
 }
 
@@ -162,6 +162,11 @@ impl Scopes {
 
     pub fn remove(&mut self, name: &Name, table: SessionTable) {
         self.by_service.remove(name);
+        self.discard(name, table);
+    }
+
+    /// Keeps `table` to be emptied in batches, since dropping a large one would keep requests waiting.
+    pub fn discard(&mut self, name: &Name, table: SessionTable) {
         self.discarded.push((name.clone(), table));
     }
 

@@ -21,6 +21,7 @@ pub(super) struct UnsharedUses {
     /// The ids that have been used since the last round began.
     used: KeyMap<()>,
     round_began: Time,
+    has_begun_last_round: bool,
     /// What is left of that round: the sessions that were open, and the ids that had been used.
     open: Vec<SessionKey>,
     round: Option<Box<dyn Iterator<Item = SessionKey> + Send + Sync>>,
@@ -61,9 +62,19 @@ impl SessionScope<'_> {
         self.continue_round(now, budget);
     }
 
-    pub fn share_all_uses(&mut self, now: Time) {
-        self.continue_round(now, &mut { usize::MAX });
-        self.begin_round(now);
+    /// For a replica that is about to stop: finishes the running round, and makes one more.
+    pub fn share_last_round(&mut self, now: Time, budget: &mut usize) {
+        self.continue_round(now, budget);
+        if self.state.uses.round.is_none() && !std::mem::replace(&mut self.state.uses.has_begun_last_round, true) {
+            self.begin_round(now);
+            self.continue_round(now, budget);
+        }
+    }
+
+    /// These are few, right after [`Self::share_last_round`].
+    pub fn share_uses_since_last_round(&mut self, now: Time) {
+        let uses = &mut self.state.uses;
+        uses.round = Some(Box::new(std::mem::take(&mut uses.used).into_keys()));
         self.continue_round(now, &mut { usize::MAX });
     }
 

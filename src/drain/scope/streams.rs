@@ -14,6 +14,8 @@ use crate::session::time::Time;
 
 /// A shorter request is not worth two writes to the store.
 const LONG_REQUEST: Duration = Duration::from_secs(1);
+/// How long a mark outlives the last use if no replica knows the session's pod. No drain would ever take it off.
+const UNKNOWN_POD_PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub(super) struct Streams {
@@ -35,10 +37,24 @@ impl SessionScope<'_> {
         }
     }
 
-    /// This replica is about to stop, and the requests that it follows will go on.
-    pub fn mark_all_streams(&mut self, now: Time) {
-        self.table.open_sessions().collect::<Vec<_>>().into_iter().for_each(|session| self.mark_if_long(session, now));
-        self.mark_young_streams(Time(u64::MAX), now, &mut { usize::MAX });
+    pub(super) fn unmark_if_pod_is_gone(&mut self, pod: &PodUid, now: Time, budget: &mut usize) {
+        while *budget > 0
+            && self.endpoints.pod(pod).is_none()
+            && let Some(session) = self.table.oldest_in(pod, State::Streaming)
+            && self.table.pin(session).is_some_and(|pin| self.expiry_time(now) >= pin.last_used + UNKNOWN_POD_PATIENCE)
+        {
+            *budget -= 1;
+            self.set_mark(session, MarkKind::Ordinary, now);
+        }
+    }
+
+    /// This replica is about to stop, and the streams that it follows will go on.
+    pub fn mark_all_young_streams(&mut self, now: Time, budget: &mut usize) {
+        self.mark_young_streams(Time(u64::MAX), now, budget);
+    }
+
+    /// The marks stay when this replica's calls are closed as it stops.
+    pub fn give_up_marks(&mut self) {
         self.state.streams.marked.clear();
     }
 

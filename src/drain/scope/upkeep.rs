@@ -6,7 +6,7 @@ use super::writing::removals;
 use super::{Scopes, SessionScope};
 use crate::drain::record::{Record, RemovalCause};
 use crate::session::id::PodUid;
-use crate::session::table::{Fate, Lifetimes, MarkKind, SessionTable};
+use crate::session::table::{Fate, Lifetimes, MarkKind};
 use crate::session::time::Time;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
@@ -14,7 +14,7 @@ const SWEEP_EVERY: Duration = Duration::from_secs(1);
 const UNKNOWN_ADDRESS_TTL: Duration = Duration::from_secs(3600);
 
 impl Scopes {
-    /// Empties the tables of deleted services, with a removal for each id.
+    /// Empties the discarded tables, with a removal for each id.
     pub fn empty_discarded(&mut self, records: &mut Vec<Record>, budget: &mut usize) {
         while *budget > 0
             && let Some((name, table)) = self.discarded.last_mut()
@@ -41,7 +41,10 @@ impl SessionScope<'_> {
             return;
         }
         // This goes by the table, since another replica may have pinned a session to a pod that this one never sees.
-        self.table.owners().cloned().collect::<Vec<_>>().iter().for_each(|pod| self.expire(pod, now, budget));
+        for pod in self.table.owners().cloned().collect::<Vec<_>>() {
+            self.unmark_if_pod_is_gone(&pod, now, budget);
+            self.expire(&pod, now, budget);
+        }
         self.table.forget_old_ends(now, budget);
         self.state.unknown_addresses.retain(|_, at| now < *at + UNKNOWN_ADDRESS_TTL);
         if *budget > 0 {
@@ -80,9 +83,5 @@ impl SessionScope<'_> {
 
     pub fn touch_all(&mut self, now: Time) {
         self.table.touch_all(now);
-    }
-
-    pub fn clear(&mut self) {
-        *self.table = SessionTable::default();
     }
 }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::simulation::TrueTime;
 use super::simulation::replica::Replica;
-use super::simulation::valkey::Valkey;
+use super::simulation::valkey::{Data, Valkey};
 use super::simulation::wire::{Connection, Trouble};
 use super::*;
 use crate::drain::faults::FaultKind;
@@ -452,4 +452,115 @@ fn deleting_a_service_in_mid_drain_ends_the_drain_and_reports_its_sessions() {
     world.wait_reporting(1, Report::default(), 3);
     assert_eq!(world.released(1).map(|(_, lost)| lost), Some(1));
     assert!(world.fleet.take_output().changes.iter().any(|change| matches!(change, Change::Unpin(..))));
+}
+
+#[test]
+fn a_cut_off_replicas_old_record_of_a_pod_does_not_erase_its_gap_from_the_store() {
+    let mut cluster = Cluster::new(&[0, 0]);
+    cluster.trouble(1, Some(Trouble::RepliesLost));
+    cluster.on(0, |fleet, now| fleet.mark_unseen(&uid(1), now));
+    cluster.wait(1);
+    cluster.on(1, |fleet, now| fleet.set_health(&uid(1), Health::Unready, now));
+    cluster.wait(3);
+    cluster.start(0);
+    assert!(cluster.on(2, |fleet, _| fleet.pod(&uid(1)).unwrap().record.unseen_until.is_some()));
+}
+
+#[test]
+fn a_replica_that_stops_in_the_middle_of_a_refill_leaves_a_gap_and_pods_that_route() {
+    let mut cluster = Cluster::new(&[0]);
+    cluster.call(0, 1);
+    cluster.withdraw_everywhere(1);
+    cluster.wait(10);
+    cluster.store.lock().data = Data::default();
+    cluster.on(0, |fleet, now| fleet.mark_unseen(&uid(1), now - Duration::from_secs(100)));
+    // The first step finds the store empty, and the second writes the pod's record, but no service and no session.
+    (0..2).for_each(|_| _ = cluster.replicas[0].sync());
+    cluster.replicas.clear();
+    cluster.start_with(0, &[2]);
+    let members = cluster.on(0, |fleet, _| fleet.service(&chat()).unwrap().members.clone());
+    assert_eq!(members, [uid(1), uid(2)].into());
+    cluster.assert_held_for(60);
+}
+
+#[test]
+fn a_replica_that_gives_up_its_own_table_takes_none_of_the_others_sessions_for_expired() {
+    let mut cluster = Cluster::new(&[0]);
+    cluster.call(0, 1);
+    cluster.trouble(0, Some(Trouble::Refused));
+    cluster.store.lock().data = Data::default();
+    cluster.wait(1);
+    cluster.start(0);
+    cluster.wait(100);
+    cluster.trouble(0, None);
+    cluster.wait(3);
+    assert_eq!((cluster.replicas[0].sessions(), cluster.replicas[1].sessions()), (1, 1));
+}
+
+#[test]
+fn a_late_record_of_a_stream_on_a_pod_that_has_exited_is_not_kept() {
+    let mut cluster = Cluster::new(&[0, 0]);
+    cluster.on(0, |fleet, now| {
+        fleet.start_drain(&uid(1), now);
+        fleet.remove_pod(&uid(1), now);
+    });
+    cluster.trouble(1, Some(Trouble::Refused));
+    let _stream = cluster.open(1, 1, STREAM);
+    cluster.wait(3);
+    cluster.trouble(1, None);
+    cluster.wait(120);
+    assert_eq!(cluster.replicas[0].sessions(), 0);
+}
+
+#[test]
+fn an_answer_that_a_sidecar_saw_leave_holds_the_pod_until_a_lost_proxy_would_be_noticed() {
+    let mut world = World::new(&[], 2);
+    let _unanswered = world.begin(&[]);
+    world.delete(pod(1), 3600);
+    world.wait_reporting(1, Report { in_flight: 1, ..Report::default() }, 100);
+    world.wait_reporting(1, Report::default(), 50);
+    assert_eq!(world.status(1).holds, [Hold::Unanswered(1)]);
+    world.wait_reporting(1, Report::default(), 5);
+    assert_eq!(world.released(1), Some((Reason::SessionsEnded, 0)));
+}
+
+#[test]
+fn a_second_restore_in_the_middle_of_a_refill_leaves_no_replica_deaf_to_the_others() {
+    let mut cluster = Cluster::new(&[0, 0]);
+    let snapshot = cluster.store.lock().data.clone();
+    cluster.wait(2);
+    cluster.trouble(0, Some(Trouble::Slow));
+    for _ in 0..2 {
+        cluster.store.lock().data = snapshot.clone();
+        cluster.wait(2);
+    }
+    cluster.trouble(0, None);
+    cluster.wait(20);
+    assert_eq!(cluster.on(0, |fleet, _| fleet.replicas()), 2);
+}
+
+#[test]
+fn a_store_with_no_replica_on_record_is_a_gap_for_the_next() {
+    let mut cluster = Cluster::new(&[0]);
+    cluster.replicas.clear();
+    // Replicas that leave together can each count on the other to stay on record.
+    cluster.store.lock().data.records.retain(|key, _| key[0] != b'4');
+    cluster.wait(100);
+    cluster.start(0);
+    cluster.withdraw_everywhere(1);
+    cluster.assert_held_for(55);
+}
+
+#[test]
+fn a_stream_on_a_pod_that_no_replica_knows_is_not_kept_for_ever() {
+    let mut cluster = Cluster::new(&[0]);
+    let _stream = cluster.open(0, 1, STREAM);
+    cluster.wait(3);
+    cluster.replicas.clear();
+    cluster.store.lock().data.records.retain(|key, _| key[0] != b'2');
+    cluster.start_with(0, &[2]);
+    cluster.wait(250);
+    assert_eq!(cluster.replicas[0].sessions(), 1);
+    cluster.wait(100);
+    assert_eq!((cluster.replicas[0].sessions(), cluster.stored_pins()), (0, 0));
 }

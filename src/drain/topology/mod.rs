@@ -133,9 +133,10 @@ impl Topology {
         old.flat_map(|(_, pod)| pod.record.spec.services.into_keys()).collect()
     }
 
-    /// Since when another replica has listed a pod that our own sources do not.
-    pub fn differs_from_peers_since(&self) -> Option<Time> {
-        self.peers_pods.values().map(|pod| pod.changed).min()
+    /// Since when another replica has listed a pod that our own sources do not. Its word from before `last_refill` does not
+    /// count: it may have taken that back in a lost write, and repeats it otherwise.
+    pub fn differs_from_peers_since(&self, last_refill: Time) -> Option<Time> {
+        self.peers_pods.values().map(|pod| pod.changed).filter(|at| *at >= last_refill).min()
     }
 
     pub fn load_service(&mut self, spec: ServiceSpec, retired: Option<Time>) {
@@ -151,7 +152,11 @@ impl Topology {
 
     pub fn apply_service(&mut self, spec: ServiceSpec) -> ServiceChange {
         let Some(service) = self.services.get_mut(&spec.name) else {
+            // A store that lost writes may have had the service's pods without the service.
+            let members = self.pods().filter(|pod| pod.membership(&spec.name).is_some());
+            let members: Vec<PodUid> = members.map(|pod| pod.spec().uid.clone()).collect();
             self.load_service(spec, None);
+            members.iter().for_each(|uid| self.index(uid, &BTreeMap::new()));
             return ServiceChange::Settings;
         };
         if service.spec == spec && service.retired.is_none() {

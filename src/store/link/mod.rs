@@ -2,12 +2,14 @@
 //! store that has been away, has been full, or has lost writes.
 
 mod republish;
+mod scan;
 mod skew;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use self::republish::Republish;
+use self::scan::{Scan, decode_all};
 use self::skew::Skew;
 use super::StoredRecords;
 use super::clock::Clock;
@@ -15,7 +17,7 @@ use super::codec::is_pin_key;
 use super::journal::{self, Journal};
 use super::keeper::Keeper;
 use super::records::Codec;
-use super::shared::{LogEntry, Operation, SharedStore, StoredRecord, Table, Unreadable, Write, writer_tag};
+use super::shared::{LogEntry, Operation, SharedStore, Table, Unreadable, Write, writer_tag};
 use crate::drain::faults::FaultKind;
 use crate::drain::fleet::{Fleet, Policy};
 use crate::drain::output::Change;
@@ -86,12 +88,9 @@ impl Loaded {
     /// `ours` becomes the store's table if it has none.
     pub async fn from_store(store: &mut impl SharedStore, ours: &Table) -> anyhow::Result<Self> {
         let joined = store.join(ours, false).await?;
-        let (mut codec, mut records, mut cursor) = (Codec::default(), Vec::new(), Some(0));
-        while let Some(at) = cursor {
-            let (next, mut page) = store.scan(at).await?;
-            page.retain(|(key, ..)| !is_pin_key(key));
-            records.extend(decode_all(&mut codec, page)?);
-            cursor = (next != 0).then_some(next);
+        let (mut codec, mut records, mut scan) = (Codec::default(), Vec::new(), Scan::start());
+        while let Some(page) = scan.next(store, &mut codec, |key| !is_pin_key(key)).await? {
+            records.extend(page);
         }
         records.sort_by_key(|record| match record {
             Record::Change(Change::Service(..)) => 0,
@@ -107,7 +106,10 @@ impl<S: SharedStore> Link<S> {
     pub fn new(store: S, name: String, loaded: Loaded, policy: Policy, clock: Arc<dyn Clock>, seed: u64) -> Self {
         let Loaded { table, log_cursor, codec, records } = loaded;
         let (writer, journal) = journal::channel();
-        let contents = StoredRecords { key: table.key.clone(), alive: None, records };
+        // With no replica on record, nothing tells since when the store's pods have been served without one.
+        let has_pods = records.iter().any(|record| matches!(record, Record::Change(Change::Pod(..))));
+        let alive = (has_pods && records.iter().all(|record| record.replica().is_none())).then_some(Time(0));
+        let contents = StoredRecords { key: table.key.clone(), alive, records };
         let keeper = Keeper::new(Policy { shared: true, ..policy }, contents, Some(writer), clock, seed);
         let (replay_until, skew, last_beat, outage, republish, is_full, unstored) = Default::default();
         Self {
@@ -134,12 +136,9 @@ impl<S: SharedStore> Link<S> {
 
     /// Loads the sessions a page at a time, so that a start needs no more memory than the table. It can be repeated.
     pub async fn load_sessions(&mut self) -> anyhow::Result<()> {
-        let mut cursor = Some(0);
-        while let Some(at) = cursor {
-            let (next, mut page) = self.store.scan(at).await?;
-            page.retain(|(key, ..)| is_pin_key(key));
-            self.keeper.load(decode_all(&mut self.codec, page)?);
-            cursor = (next != 0).then_some(next);
+        let mut scan = Scan::start();
+        while let Some(records) = scan.next(&mut self.store, &mut self.codec, is_pin_key).await? {
+            self.keeper.load(records);
         }
         Ok(())
     }
@@ -234,15 +233,19 @@ impl<S: SharedStore> Link<S> {
         }
         self.replay_until = (joined.first != joined.last).then_some(joined.last);
         (self.table, self.log_cursor) = (joined.table, joined.first);
-        let mut cursor = Some(0);
-        while let Some(at) = cursor {
-            let (next, page) = self.store.scan(at).await?;
-            let records = decode_all(&mut self.codec, page)?;
+        let mut scan = Scan::start();
+        while let Some(records) = scan.next(&mut self.store, &mut self.codec, |_| true).await? {
             self.absorb(records, Fleet::absorb_stored);
-            cursor = (next != 0).then_some(next);
         }
-        self.commit(backlog, Operation::Pin).await?;
-        self.keeper.update(|fleet, now| fleet.note_refill(now));
+        // Should this replica stop before the store has all its sessions, the heartbeat tells the next one of the gap.
+        let heartbeat = self.keeper.update(|fleet, now| {
+            fleet.note_refill(now);
+            fleet.heartbeat(self.keeper.id(), now)
+        });
+        backlog.push(heartbeat);
+        let committed = self.commit(backlog, Operation::Pin).await;
+        backlog.pop();
+        committed?;
         self.republish = Some(Republish::begin(&self.keeper, true));
         Ok(())
     }
@@ -306,6 +309,10 @@ impl<S: SharedStore> Link<S> {
             self.absorb(refused, Fleet::absorb_record);
             page.entries.into_iter().try_for_each(|entry| self.follow(entry))?;
             if page.is_all {
+                // A second restore has taken the end of the log that was being read again.
+                if self.replay_until.take().is_some() {
+                    return Err(LostWrites.into());
+                }
                 self.keeper.update(|fleet, now| fleet.synced_as_of(began, now));
             }
             if page.is_all && chunks.len() == 0 {
@@ -375,9 +382,4 @@ impl Outage {
             self.must_refill = true;
         }
     }
-}
-
-fn decode_all(codec: &mut Codec, stored: Vec<StoredRecord>) -> Result<Vec<Record>, Unreadable> {
-    let decoded = stored.iter().filter_map(|(key, value, detail)| codec.decode(key, value, detail, false).transpose());
-    decoded.collect::<Result<_, _>>().map_err(Unreadable::damaged)
 }

@@ -75,6 +75,7 @@ impl Replica {
             self.note_told(message, plan.ids == Ids::Chosen);
         }
         self.note_limits(plan, before);
+        self.catch_up();
     }
 
     fn limit_counts(&self) -> (u64, u64) {

@@ -28,6 +28,8 @@ pub struct Session {
     /// Why the replicas may have lost it for good.
     pub lost_by: Option<Excuse>,
     pub has_stream: bool,
+    /// When a replica that lacked its id last took the next one for the start of another session.
+    pub last_split: Time,
     /// Its ids that no replica has heard of.
     pub unreported: Vec<String>,
     /// The replica that routed its first request.
@@ -126,6 +128,7 @@ impl Sim {
             hidden_by: Excuse::UsedInPartition,
             lost_by: None,
             has_stream: false,
+            last_split: Time(0),
             unreported: Vec::new(),
             first_router: None,
             proxy: self.random.random_range(0..self.proxies.len()),

@@ -29,7 +29,8 @@ pub enum Excuse {
     /// For `idle-timeout`, or from its start, the session was used only through a proxy that was cut off from every
     /// replica that follows the log.
     UsedInPartition,
-    /// For `idle-timeout`, the session had only a stream that no replica could put on record.
+    /// For `idle-timeout`, the session had only a stream that no replica could put on record, whose record was lost,
+    /// or that is on record under an id which the table does not connect with the latest.
     StreamUnseen,
     /// Two first requests with a client's own id asked different replicas just as the pods changed, or their proxy or
     /// their replica heard of the change late.

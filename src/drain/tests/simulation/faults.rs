@@ -194,6 +194,6 @@ impl Sim {
     fn replace_data(&mut self, data: Data) {
         self.store.lock().data = data;
         self.replicas.values_mut().for_each(|replica| replica.last_trouble = self.now);
-        self.requests.iter_mut().for_each(|request| request.is_on_record = false);
+        self.requests.iter_mut().for_each(|request| request.stream_record = Default::default());
     }
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Sim;
+use super::faults::FaultType;
 use super::plan::{IDLE, MAX_DRAIN};
 use super::pods::uid;
 use crate::drain::faults::FaultKind;
@@ -27,6 +28,7 @@ impl Sim {
         let old = self.pods.iter().filter(|(number, pod)| Some(**number) != last && pod.deleted.is_none());
         let old: Vec<u32> = old.map(|(number, _)| *number).collect();
         old.iter().for_each(|number| self.delete_pod(*number));
+        let mut has_restarted = false;
         while let Some(unhealed) = self.unhealed().filter(|_| self.violation.is_none()) {
             self.requests.iter_mut().for_each(|request| request.close_stream());
             self.run_for(Duration::from_secs(2), |_| {});
@@ -37,10 +39,21 @@ impl Sim {
                 };
                 let holds: Vec<_> = self.replicas.values().map(holds).collect();
                 self.fail(None, format!("pod {number} lingers with no session: {holds:?}"));
+            } else if self.now > began + TIME_TO_HEAL && self.may_have_late_writes() && !has_restarted {
+                // A write that arrives after its session is over stays in the store until a replica loads it.
+                self.count("restarts to clear late writes");
+                self.start_replica();
+                has_restarted = true;
+                self.run_for(IDLE + TIME_TO_AGREE, |_| {});
             } else if self.now > began + TIME_TO_HEAL {
                 self.fail(None, format!("it does not heal: {unhealed}"));
             }
         }
+    }
+
+    fn may_have_late_writes(&self) -> bool {
+        use FaultType::*;
+        self.plan.faults.iter().any(|fault| matches!(fault, StorePartition | StoreAway | Failover | Restore))
     }
 
     /// Every replica has every live session that any has been told of.

@@ -14,6 +14,7 @@ mod pods;
 mod proxy;
 pub(super) mod replica;
 mod requests;
+mod streams;
 pub(super) mod valkey;
 pub(super) mod wire;
 
@@ -135,6 +136,7 @@ impl Sim {
             self.now = self.time.step();
             self.make_repairs();
             self.run_replicas();
+            self.check_releases();
             self.run_proxies();
             act(self);
             self.advance_requests();

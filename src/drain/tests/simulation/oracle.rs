@@ -14,8 +14,6 @@ use crate::session::time::Time;
 
 /// A session counts as live for this much less than `idle-timeout`: replicas correct no smaller skew.
 const MARGIN: Duration = Duration::from_secs(3);
-/// A stream is on record once a replica has followed it for this long.
-const TIME_TO_RECORD: Duration = Duration::from_secs(3);
 /// How long a proxy may go on using a replica that has just been cut off, or avoiding one that is back.
 const HEALTH_LAG: Duration = Duration::from_secs(1);
 
@@ -64,21 +62,6 @@ impl Sim {
         }
     }
 
-    pub(super) fn note_stream_use(&mut self, request: &mut Request) {
-        let follower = request.call.as_ref().and_then(|(replica, _)| self.replicas.get(replica));
-        let is_followed = follower.is_some_and(|replica| replica.is_in_step(self.now));
-        let is_load_known = self.is_load_known(request.proxy);
-        let Some(session) = self.sessions.get_mut(&request.message.session) else { return };
-        let is_old = request.streaming_since().is_some_and(|since| self.now >= since + TIME_TO_RECORD);
-        request.is_on_record = (is_followed && is_old) || (request.is_on_record && is_load_known);
-        session.last_used = self.now;
-        if (is_followed || request.is_on_record) && session.lost_by.is_none() {
-            session.last_observable_use = self.now;
-        } else {
-            session.hidden_by = Excuse::StreamUnseen;
-        }
-    }
-
     /// `replica` has seen the response. `None` if the proxy could show it to none.
     pub(super) fn note_learnt(&mut self, message: &Message, replica: Option<u32>, proxy: usize) {
         self.record(Some(message.session), format!("answer with {:?} seen by replica {replica:?}", message.minted));
@@ -97,7 +80,9 @@ impl Sim {
         let is_new = is_new || session.unreported.contains(&id);
         // An id that replaces an unknown one begins a new session in the table.
         let carried = message.id.as_ref().filter(|_| message.minted.is_some());
-        session.is_returned &= carried.is_none_or(|id| replica.was_told_of_id(id));
+        if carried.is_some_and(|id| !replica.was_told_of_id(id)) {
+            (session.is_returned, session.last_split) = (false, self.now);
+        }
         session.unreported.retain(|unreported| *unreported != id || !replica.was_told_of_id(&id));
         let (has_refused, has_evicted) = replica.was_full;
         if is_new && !knows_pod {
@@ -192,8 +177,8 @@ impl Sim {
                 .then_some(Excuse::FirstRequestsRaced)
         } else if session.unreported.contains(id) {
             Some(Excuse::IdNeverReported)
-        } else if !request.was_id_known {
-            (!replica.is_in_step(self.now) || !self.should_be_shared(id)).then_some(Excuse::IdNotShared)
+        } else if !request.was_id_known && (!replica.is_in_step(self.now) || !self.should_be_shared(id)) {
+            Some(Excuse::IdNotShared)
         } else {
             (!self.should_know_pod(router?, home)).then_some(Excuse::PodUnknown)
         }

@@ -121,6 +121,10 @@ impl Replica {
         now >= self.last_trouble + Duration::from_secs(2) && !self.is_paused && self.wire.lock().trouble.is_none()
     }
 
+    pub fn table(&self) -> HashKey {
+        self.keeper.read(|fleet, _| fleet.key().clone())
+    }
+
     pub fn sessions(&self) -> usize {
         self.keeper.read(|fleet, _| fleet.service(&chat()).map_or(0, |service| service.table.total()))
     }

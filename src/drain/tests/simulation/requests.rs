@@ -8,9 +8,11 @@ use super::Sim;
 use super::clients::{Kind, Message};
 use super::plan::Sabotage;
 use super::pods::number_of;
+use super::streams::StreamRecord;
 use crate::drain::caching::Grant;
 use crate::drain::exchange::Exchange;
 use crate::drain::placement::Route;
+use crate::session::id::HashKey;
 use crate::session::time::Time;
 use crate::timing::{FIRST_ANSWER_PATIENCE, MESSAGE_TIMEOUT};
 
@@ -34,8 +36,9 @@ pub struct Request {
     pub call: Option<(u32, Exchange)>,
     /// For the oracle: whether that replica had been told of the id when it chose the route.
     pub was_id_known: bool,
-    /// For a stream: whether the replicas have had the chance to store that it is open.
-    pub is_on_record: bool,
+    /// For the oracle: the key of the table in which the id was looked up.
+    pub table: Option<HashKey>,
+    pub stream_record: StreamRecord,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -93,7 +96,7 @@ impl Sim {
         let entry = message.id.as_ref().and_then(|id| self.proxies[proxy].cache.get(id));
         let is_hit = entry.is_some_and(|(_, fresh_until)| *fresh_until > self.now) && message.kind == Kind::Plain;
         let (cached, stage, since) = (entry.map(|(owner, _)| *owner), Stage::Asking, self.now);
-        let (tried, is_asking, call, was_id_known, is_on_record) = Default::default();
+        let (tried, is_asking, call, was_id_known, table, stream_record) = Default::default();
         self.requests.push(Request {
             message,
             proxy,
@@ -105,7 +108,8 @@ impl Sim {
             is_asking,
             call,
             was_id_known,
-            is_on_record,
+            table,
+            stream_record,
         });
     }
 
@@ -182,6 +186,7 @@ impl Sim {
             let replica = self.replicas.get_mut(&number).unwrap();
             if let Some(exchange) = replica.route(&self.plan, &request.message, request.cached, request.is_back()) {
                 request.was_id_known = request.message.id.as_ref().is_some_and(|id| replica.was_told_of_id(id));
+                request.table = Some(replica.table());
                 request.call = Some((number, exchange));
                 return request.enter(Stage::Waiting, self.now);
             }
