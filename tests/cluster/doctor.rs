@@ -35,7 +35,9 @@ async fn doctor_passes_a_sound_service_and_fails_a_broken_one_and_status_says_wh
     assert_eq!(examine().await, BTreeSet::new());
 
     workload.delete(&session.pod).await;
-    assert!(event(namespace, &session.pod, "DrainHeld").await.starts_with("Held by 1 live session; should end at "));
+    // A readiness probe may be named too, as in flight.
+    let held = event(namespace, &session.pod, "DrainHeld").await;
+    assert!(held.starts_with("Held by 1 live session; ") && held.contains("; should end at "), "{held}");
     let (ok, status) = plugin("status -A").await;
     assert!(
         ok && status.lines().any(|line| line.contains(&session.pod) && line.contains("held by 1 live session")),

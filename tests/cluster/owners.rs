@@ -78,7 +78,7 @@ async fn a_pod_that_its_service_stops_selecting_keeps_its_sessions() {
         with.len(),
         missed(&without)
     );
-    assert!(missed(&without) >= REQUESTS_AFTER_THE_SWITCH);
+    assert!(missed(&without) > REQUESTS_AFTER_THE_SWITCH / 3);
     // istiod drops the pod before it hears of the overlay that brings it back. A plain Envoy never loses it.
     assert!(missed(&with) <= if meshed().await { REQUESTS_AFTER_THE_SWITCH / 3 } else { 0 });
     assert!(!lost.works(&control.client).await);

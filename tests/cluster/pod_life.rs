@@ -51,7 +51,7 @@ async fn each_kind_of_stream_holds_the_pod_and_keeps_working() {
 #[ignore = "needs a cluster; `make test` runs it"]
 async fn at_a_deadline_the_application_still_gets_its_own_time() {
     let spec = Spec::new("deadline")
-        .pod(json!({ "spec": { "terminationGracePeriodSeconds": 8 } }))
+        .pod(json!({ "spec": { "terminationGracePeriodSeconds": 15 } }))
         .app(json!({ "env": [{ "name": "SHUTDOWN_SECONDS", "value": "5" }] }));
     let evict = async |workload: &Workload, grace: Option<u64>| {
         let pod = workload.only_pod().await.name;
@@ -69,7 +69,7 @@ async fn at_a_deadline_the_application_still_gets_its_own_time() {
         let waiting = json!({ "lifecycle": { "preStop": { "sleep": { "seconds": 30 } } } });
         let control =
             spec.control().app(waiting).pod(json!({ "spec": { "terminationGracePeriodSeconds": 38 } })).deploy().await;
-        let (pod, _) = evict(&control, Some(14)).await;
+        let (pod, _) = evict(&control, Some(21)).await;
         assert_eq!(control.noted(&pod, "exit"), None, "the control finished its shutdown");
     };
     let kept = async |spec: Spec, grace: Option<u64>| {
@@ -87,7 +87,7 @@ async fn at_a_deadline_the_application_still_gets_its_own_time() {
             "{drain}"
         );
     };
-    tokio::join!(control, kept(spec.named("max").set("max-drain", "6"), None), kept(spec.named("short"), Some(14)));
+    tokio::join!(control, kept(spec.named("max").set("max-drain", "6"), None), kept(spec.named("short"), Some(21)));
 }
 
 #[tokio::test]

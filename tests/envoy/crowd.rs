@@ -43,5 +43,5 @@ async fn twenty_thousand_open_streams_are_all_pinned() {
     println!("{} open streams, each on its session's pod; 0 sessions broken", CONNECTIONS * STREAMS_EACH);
     close_all(&rig.client, &sessions).await;
     drop(open);
-    rig.released("chat-0").await;
+    rig.emptied("chat-0").await;
 }

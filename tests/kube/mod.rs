@@ -142,6 +142,16 @@ pub async fn own_pods(component: &str) -> Vec<Value> {
     pods
 }
 
+/// The metrics of each of those pods that is ready.
+pub async fn metrics_pages(component: &str) -> Vec<String> {
+    let mut pages = Vec::new();
+    for pod in own_pods(component).await.iter().filter(|pod| timeline::is_ready(pod)) {
+        let address = format!("{}:9090", text(&pod["status"]["podIP"]));
+        pages.push(Client::new(None, address, "drainkeeper").get("/metrics").await.body);
+    }
+    pages
+}
+
 /// Changes the chart's values, and waits until only the new replicas run.
 pub async fn upgrade(flags: &str) {
     let chart = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/helm/drainkeeper");

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
-use super::{apply, client_of, drainkeeper_json, get, kubectl, list, meshed, proxies, proxy_admin, text};
+use super::{apply, client_of, drainkeeper_json, get, kubectl, list, meshed, metrics_pages, proxies, proxy_admin, text};
 use crate::support::client::Client;
 use crate::support::{envoy, pause, until};
 
@@ -139,6 +139,12 @@ impl Spec {
             object("v1", "Service", &namespace, "pods", json!({ "selector": { "app": "chat" }, "clusterIP": "None" }))
         }));
         apply(&objects).await;
+        if self.labelled {
+            // A pod gets the hook only from a replica whose watch has shown the Service.
+            let sample = format!("sessions_by_service{{namespace=\"{namespace}\"");
+            let all_know = async || metrics_pages("coordinator").await.iter().all(|it| it.contains(&sample)).then_some(());
+            until("each replica to know the Service", 30, all_know).await;
+        }
 
         let host = format!("chat.{namespace}.svc.cluster.local");
         let (envoy, clients) = if own_envoy {

@@ -197,7 +197,7 @@ async fn a_post_start_that_floods_and_fails_is_tried_again_and_then_the_pods_own
     let scene = Scene::new("flood", json!({})).await;
     let probe =
         |path: &str| json!({ "httpGet": { "port": 8080, "path": path }, "periodSeconds": 1, "timeoutSeconds": 5 });
-    let mut probed = post_start("flood 7,0");
+    let mut probed = post_start("flood 7,7,0");
     json_patch::merge(&mut probed, &json!({ "startupProbe": probe("/live"), "readinessProbe": probe("/ready") }));
     let by_http = json!({ "lifecycle": { "postStart": { "httpGet": { "port": 8080, "path": "/note" } } } });
     scene
@@ -209,8 +209,8 @@ async fn a_post_start_that_floods_and_fails_is_tried_again_and_then_the_pods_own
         .await;
 
     let pod = scene.pod_when("probed", "to be ready", is_ready).await;
-    let event = scene.event(&pod, "Unhealthy", "try 1 failed: it ended with exit status: 7").await;
-    assert!(text(&event["message"]).contains("the last words of try 1"));
+    let event = scene.event(&pod, "Unhealthy", "failed: it ended with exit status: 7").await;
+    assert!(text(&event["message"]).contains("the last words of try "));
     assert_eq!(status(&pod, "app")["restartCount"], 0);
     let ip = text(&pod["status"]["podIP"]);
     crate::support::client::Client::new(None, format!("{ip}:8080"), "app").get("/fail-readiness").await;

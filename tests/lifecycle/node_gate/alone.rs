@@ -119,9 +119,9 @@ async fn no_pod_lands_before_its_cni_and_gates_and_stops_outlast_the_coordinator
         kubectl("rollout status -n drainkeeper deployment/drainkeeper").await;
     };
     tokio::join!(restart, control.join());
-    let ready = gated.cni.first("the CNI to be ready", |pod| is_there(pod) && is_ready(pod)).await.0;
+    let (ready, cni) = gated.cni.first("the CNI to be ready", |pod| is_there(pod) && is_ready(pod)).await;
     let opened = gated.nodes.first("the gate to open", |node| !is_gated(node)).await.0;
-    let bound = gated.pods.first("a bare pod to be bound", is_there).await.0;
+    let bound = gated.pods.first("a bare pod to be bound", is_there).await.1;
     let (succeeded, control_succeeded) = (gated.succeeded().await, control.succeeded().await);
     println!(
         "node gate: watches stalled for {stalled:.1?}; CNI ready {:.1?} after the join, gate open {:.0?} later; \
@@ -129,7 +129,7 @@ async fn no_pod_lands_before_its_cni_and_gates_and_stops_outlast_the_coordinator
         ready - joined,
         opened - ready,
     );
-    assert!(ready - joined >= CNI_DELAY && bound > ready);
+    assert!(ready - joined >= CNI_DELAY && super::revision(&bound) > super::revision(&cni));
     assert_eq!((succeeded, control_succeeded, gated.pods.uids()), (BARE_PODS, 0, uids));
 
     // Scaling has the ReplicaSet ask the new coordinator at once.
