@@ -152,8 +152,8 @@ impl Fleet {
     }
 
     /// The pod's application has restarted, too quickly to be seen down.
-    pub(crate) fn note_restart(&mut self, uid: &PodUid, now: Time) {
-        self.0.note_restart(uid, now);
+    pub(crate) fn note_restart(&mut self, uid: &PodUid, running_since: Time, now: Time) {
+        self.0.note_restart(uid, running_since, now);
     }
 
     /// The pod has exited. Its sessions end with it.
@@ -492,6 +492,11 @@ impl Fleet {
     /// The log no longer had our place, so the store's records have been read instead.
     pub(crate) fn note_refill(&mut self, now: Time) {
         self.0.note_refill(now);
+    }
+
+    /// Whether this replica is in the middle of writing sessions that the store and the others may lack.
+    pub(crate) fn set_republishing(&mut self, is_republishing: bool) {
+        self.0.set_republishing(is_republishing);
     }
 
     /// Whether another replica may have missed our pods' records since the last call.

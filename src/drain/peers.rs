@@ -35,6 +35,8 @@ pub(super) struct Peers {
     changed: Time,
     /// When this replica last read the store in place of the log.
     pub last_refill: Time,
+    /// It is still writing sessions that the store and the others may lack.
+    pub is_republishing: bool,
     /// The others are to be told of our pods: one of them has done that, or `REPEAT_PODS_EVERY` has passed.
     pub owes_pods: bool,
     repeated_pods: Time,

@@ -10,7 +10,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
-use super::{apply, client_of, drainkeeper_json, get, kubectl, list, meshed, metrics_pages, proxies, proxy_admin, text};
+use super::{
+    apply, client_of, drainkeeper_json, get, kubectl, list, meshed, metrics_pages, proxies, proxy_admin, text,
+};
 use crate::support::client::Client;
 use crate::support::{envoy, pause, until};
 
@@ -142,7 +144,8 @@ impl Spec {
         if self.labelled {
             // A pod gets the hook only from a replica whose watch has shown the Service.
             let sample = format!("sessions_by_service{{namespace=\"{namespace}\"");
-            let all_know = async || metrics_pages("coordinator").await.iter().all(|it| it.contains(&sample)).then_some(());
+            let all_know =
+                async || metrics_pages("coordinator").await.iter().all(|it| it.contains(&sample)).then_some(());
             until("each replica to know the Service", 30, all_know).await;
         }
 

@@ -20,6 +20,8 @@ use crate::session::time::{Time, show_duration};
 /// If a pod and its Service have both existed for less than this when the watch reports them, the pod is assumed to
 /// have no untracked sessions.
 const WATCH_LAG: Duration = Duration::from_secs(3);
+/// How far a node's clock may be ahead of ours.
+const NODE_CLOCK_SLACK: Duration = Duration::from_secs(3);
 
 type Complaint = (&'static str, String);
 
@@ -203,14 +205,13 @@ impl Index {
         self.effects.stale.insert(ReconcileKey::Pod(info.uid.clone()));
     }
 
-    /// Notices a restart that came and went between two versions of the pod. One that the watch shows late is passed
-    /// over, since the pod may have new sessions by then.
+    /// Notices a restart that came and went between two versions of the pod.
     pub(super) fn follow_restart(&self, name: &Name, old: Option<&PodInfo>, fleet: &mut Fleet, now: Time) {
         let Some((pod, old)) = self.pods.get(name).zip(old) else { return };
         let memberships = fleet.pod(&pod.uid).into_iter().flat_map(|pod| pod.spec().services.values());
         let ports: Vec<u16> = memberships.flat_map(|member| member.addresses.values()).map(|at| at.port()).collect();
-        if pod.restarted_since(old, &ports).is_some_and(|at| now < at + WATCH_LAG) {
-            fleet.note_restart(&pod.uid, now);
+        if let Some(at) = pod.restarted_since(old, &ports) {
+            fleet.note_restart(&pod.uid, at.min(now) - NODE_CLOCK_SLACK, now);
         }
     }
 

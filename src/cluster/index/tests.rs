@@ -219,8 +219,8 @@ fn across_subsets_puts_a_pod_in_every_other_subset_behind_its_real_endpoint() {
 
 #[test]
 fn a_restart_between_two_looks_stops_the_old_sessions_from_holding_the_pod() {
-    // A restart that the watch shows late may have new sessions by then.
-    for (seconds_late, still_holding) in [(1, 0), (60, 1)] {
+    // The session is from 08:00:00, and the watch shows the restart a minute later.
+    for (restarted_at, still_holding) in [("2027-01-15T08:00:30Z", 0), ("2027-01-15T07:59:59Z", 1)] {
         let mut world = World::new();
         world.service(json!({ "metadata": { "annotations": { "drainkeeper.io/session": "header:sid" } } }));
         world.pod(json!({}));
@@ -230,8 +230,8 @@ fn a_restart_between_two_looks_stops_the_old_sessions_from_holding_the_pod() {
         world.fleet.response(&mut exchange, upstream, &[(":status", "200")].into_iter().collect(), world.now);
         world.fleet.finish(&mut exchange, world.now);
 
-        world.now = world.now + std::time::Duration::from_secs(seconds_late);
-        let restarted = json!({ "name": "app", "state": { "running": { "startedAt": THEN } }, "image": "", "imageID": "", "ready": true, "restartCount": 1 });
+        world.now = world.now + std::time::Duration::from_secs(60);
+        let restarted = json!({ "name": "app", "state": { "running": { "startedAt": restarted_at } }, "image": "", "imageID": "", "ready": true, "restartCount": 1 });
         world.pod(json!({ "status": { "containerStatuses": [restarted] } }));
         let table = &world.fleet.service(&target.service).unwrap().table;
         assert_eq!((table.total(), table.count(&"a".into())), (1, still_holding));

@@ -34,8 +34,8 @@ impl Coordinator {
     }
 
     pub fn report(&mut self, uid: &PodUid, report: Report, now: Time) {
-        if self.topology.pod(uid).is_some() {
-            self.drains.note_report(uid, report, now);
+        if let Some(pod) = self.topology.pod(uid) {
+            self.drains.note_report(&pod.record, report, self.policy.settle, now);
             self.advance_pod(uid, now);
         }
     }

@@ -60,7 +60,7 @@ impl Coordinator {
             load: self.loads.on(uid, counts),
             has_load_reports: self.loads.has_all_reports(self.peers.last_change().max(self.scopes.last_gap()), now),
             report: self.drains.report(uid).filter(|_| !is_departure),
-            last_busy: self.drains.last_busy(uid),
+            first_idle: self.drains.first_idle(uid),
             peers,
             lead_over_wall_clock: self.lead_over_wall_clock,
         }

@@ -71,7 +71,9 @@ impl Coordinator {
     }
 
     pub fn absorb(&mut self, record: Record, now: Time) {
-        if matches!(&record, Record::Id(_, id) if self.topology.pod(&id.pin.owner).is_some_and(Pod::is_released)) {
+        // A pod that was only removed from its services may have been listed again by now.
+        let is_gone = |pod: &Pod| pod.is_released() && !pod.may_be_listed_again();
+        if matches!(&record, Record::Id(_, id) if self.topology.pod(&id.pin.owner).is_some_and(is_gone)) {
             return;
         }
         if let Some(name) = record.table().cloned() {
@@ -169,10 +171,8 @@ impl Coordinator {
             first_requests: self.scopes.contested_first_requests(&self.topology, self.policy.settle),
             id_collisions: self.scopes.id_collisions(),
             is_holding: self.pods_being_held().next().is_some(),
-            has_unstored_sessions: self
-                .faults
-                .at(now)
-                .any(|fault| matches!(fault.kind, FaultKind::StoreFull | FaultKind::StoreLostWrites)),
+            has_unstored_sessions: self.peers.is_republishing
+                || self.faults.at(now).any(|fault| fault.kind == FaultKind::StoreFull),
             last_gap: self.scopes.last_gap(),
             last_refill: self.peers.last_refill,
             ..HeartbeatDetail::default()
@@ -222,6 +222,10 @@ impl Coordinator {
         self.note_fault(FaultKind::StoreLostWrites, now);
     }
 
+    pub fn set_republishing(&mut self, is_republishing: bool) {
+        self.peers.is_republishing = is_republishing;
+    }
+
     pub fn take_request_for_pods(&mut self) -> bool {
         std::mem::take(&mut self.peers.owes_pods)
     }
@@ -253,7 +257,8 @@ impl Coordinator {
         let exposed = self.pods_where(|pod| pod.spec().services.keys().any(unanswered));
         exposed.iter().for_each(|uid| self.mark_untracked_sessions(uid, now));
         if self.policy.shared {
-            let last = (self.peers.count() == 0).then(|| self.heartbeat(now));
+            // One that takes sessions with it stays on record too, so that the others find it dead and record a gap.
+            let last = (self.peers.count() == 0 || self.peers.is_republishing).then(|| self.heartbeat(now));
             let last = last.map(|(presence, detail)| Record::Heartbeat(id.into(), presence, Box::new(detail)));
             self.output.records.push(last.unwrap_or(Change::Replica(id.into(), None).into()));
         }

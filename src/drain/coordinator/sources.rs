@@ -125,15 +125,16 @@ impl Coordinator {
     fn note_exit(&mut self, uid: &PodUid, health_before: Option<Health>, now: Time) {
         let is_down = self.topology.pod(uid).is_some_and(|pod| pod.spec().health == Health::Down);
         if is_down && health_before.is_some_and(|health| health != Health::Down) {
-            self.note_restart(uid, now);
+            self.note_restart(uid, Time(u64::MAX), now);
         }
     }
 
     /// An application that has exited comes back without its sessions, unless it keeps them elsewhere. So they still
-    /// route to the pod, and hold it again only once it has accepted them.
-    pub fn note_restart(&mut self, uid: &PodUid, now: Time) {
+    /// route to the pod, and hold it again only once it has accepted them. Those that were used from
+    /// `running_since` on are the new run's.
+    pub fn note_restart(&mut self, uid: &PodUid, running_since: Time, now: Time) {
         let services = self.topology.service_names_of(uid);
-        self.in_scopes(&services, |scope| scope.set_aside(uid, Fate::Dormant));
+        self.in_scopes(&services, |scope| scope.set_aside(uid, Fate::Dormant(running_since)));
         self.work_off_backlog(&services, now);
     }
 

@@ -33,8 +33,8 @@ struct Observed {
     /// When a proxy last balanced a request onto the pod although it was draining.
     last_balanced_in_drain: Option<Time>,
     report: Option<(Time, Report)>,
-    /// The last report before which the pod may have had a request in flight.
-    last_busy: Time,
+    /// The first report of nothing in flight since the drain settled.
+    first_idle: Time,
     /// The addresses of the proxies that report their requests to the pod, kept if it has no sidecar.
     proxies: BTreeSet<IpAddr>,
     /// Sessions that it lost during its drain, because their service was deleted.
@@ -66,11 +66,11 @@ impl Drains {
         self.observe(&pod.spec.uid).last_balanced_in_drain = None;
     }
 
-    pub fn note_report(&mut self, uid: &PodUid, report: Report, now: Time) {
-        let observed = self.observe(uid);
-        let was_idle = observed.report.is_some_and(|(_, before)| before.in_flight == 0);
-        if !was_idle || report.in_flight > 0 {
-            observed.last_busy = now;
+    pub fn note_report(&mut self, pod: &PodRecord, report: Report, settle: Duration, now: Time) {
+        let settled_at = pod.drain.as_ref().map(|drain| self.settled_at(&pod.spec.uid, drain, settle));
+        let observed = self.observe(&pod.spec.uid);
+        if report.in_flight == 0 && settled_at.is_some_and(|settled_at| observed.first_idle < settled_at) {
+            observed.first_idle = now;
         }
         observed.report = Some((now, report));
     }
@@ -126,8 +126,8 @@ impl Drains {
         self.observed.get(uid)?.report
     }
 
-    pub fn last_busy(&self, uid: &PodUid) -> Time {
-        self.observed.get(uid).map_or(Time(0), |observed| observed.last_busy)
+    pub fn first_idle(&self, uid: &PodUid) -> Time {
+        self.observed.get(uid).map_or(Time(0), |observed| observed.first_idle)
     }
 
     pub fn last_answer(&self, uid: &PodUid) -> Option<Time> {

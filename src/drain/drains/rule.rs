@@ -27,8 +27,8 @@ pub(in crate::drain) struct Evidence<'a> {
     pub has_load_reports: bool,
     /// The hook's last report, and when it came.
     pub report: Option<(Time, Report)>,
-    /// The last time at which the pod may have had a request in flight, going by the reports to this replica.
-    pub last_busy: Time,
+    /// When the hook first told this replica that nothing was in flight, from `settled_at` on.
+    pub first_idle: Time,
     pub peers: PeerEvidence,
     /// Kubernetes states its deadline by a wall clock. If ours was stepped, either may be right, and the later counts.
     pub lead_over_wall_clock: Duration,
@@ -73,9 +73,7 @@ impl Evidence<'_> {
         let unknown =
             could_miss.filter_map(|service| Some(self.pod.unseen_until? + service.settings.idle_timeout())).max();
         let in_flight = if counts_traffic { self.in_flight() } else { 0 };
-        // A sidecar shows that such a request is not on the pod now. But the pod may have answered it, with a new
-        // session, to a proxy that can no longer tell us.
-        let is_elsewhere = sees_everything && now >= self.last_busy.max(self.settled_at) + LOST_PROXY_NOTICED;
+        let is_elsewhere = self.unanswered_ruled_out_at(drain).is_some_and(|at| now >= at);
         let unanswered = if is_elsewhere { 0 } else { self.unanswered() + self.peers.unanswered };
         let holds = [
             (sessions > 0).then_some(Hold::Sessions(sessions)),
@@ -129,7 +127,8 @@ impl Evidence<'_> {
             Hold::Sessions(_) => self.services.iter().filter_map(|service| service.last_expiry).max(),
             // Requests come and go while sessions are in use, and the estimate must not jump with each.
             Hold::InFlight(_) if matches!(holds[0], Hold::Sessions(_)) => None,
-            Hold::AppHook | Hold::InFlight(_) | Hold::Unanswered(_) => Some(drain.deadline),
+            Hold::Unanswered(_) => self.unanswered_ruled_out_at(drain).or(Some(drain.deadline)),
+            Hold::AppHook | Hold::InFlight(_) => Some(drain.deadline),
             Hold::HookReport | Hold::Replicas | Hold::Overdue(_) => None,
         };
         let estimate = || holds.iter().filter_map(end_of).max().unwrap_or(now).min(drain.deadline);
@@ -168,6 +167,16 @@ impl Evidence<'_> {
     /// This replica's unanswered requests that may be on the pod.
     pub fn unanswered(&self) -> u32 {
         self.by_sessions().map(|service| service.unanswered).sum()
+    }
+
+    /// When the unanswered requests stop holding the pod. `None` if only their answers can tell.
+    ///
+    /// A sidecar shows that none of them is on the pod now. But the pod may have answered one, with a new session, to a
+    /// proxy that has been cut off. That becomes a gap once we notice it.
+    fn unanswered_ruled_out_at(&self, drain: &Drain) -> Option<Time> {
+        let has_sessions = self.by_sessions().any(|service| !service.settings.carriers.is_empty());
+        let at = if has_sessions { self.first_idle.max(self.settled_at) + LOST_PROXY_NOTICED } else { Time(0) };
+        (drain.cause == Cause::Deleted && self.pod.spec.has_sidecar_hook()).then_some(at)
     }
 
     fn by_sessions(&self) -> impl Iterator<Item = &ServiceEvidence<'_>> {

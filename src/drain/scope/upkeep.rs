@@ -71,7 +71,8 @@ impl SessionScope<'_> {
     pub fn work_off_backlog(&mut self, now: Time, budget: &mut usize) {
         while let Some((session, fate)) = self.table.next_in_backlog(budget) {
             match fate {
-                Fate::Dormant => self.set_mark(session, MarkKind::Dormant, now),
+                Fate::Dormant(since) if self.table.pin(session).is_some_and(|pin| pin.last_used >= since) => {}
+                Fate::Dormant(_) => self.set_mark(session, MarkKind::Dormant, now),
                 Fate::Removed => {
                     let Some(removed) = self.table.take(session) else { continue };
                     *budget = budget.saturating_sub(removed.ids.len() - 1);

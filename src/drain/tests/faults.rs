@@ -518,8 +518,11 @@ fn an_answer_that_a_sidecar_saw_leave_holds_the_pod_until_a_lost_proxy_would_be_
     let _unanswered = world.begin(&[]);
     world.delete(pod(1), 3600);
     world.wait_reporting(1, Report { in_flight: 1, ..Report::default() }, 100);
-    world.wait_reporting(1, Report::default(), 50);
+    world.wait_reporting(1, Report::default(), 20);
+    world.wait_reporting(1, Report { in_flight: 1, ..Report::default() }, 1);
+    world.wait_reporting(1, Report::default(), 29);
     assert_eq!(world.status(1).holds, [Hold::Unanswered(1)]);
+    assert!(world.status(1).expected_end < world.now + Duration::from_secs(5));
     world.wait_reporting(1, Report::default(), 5);
     assert_eq!(world.released(1), Some((Reason::SessionsEnded, 0)));
 }
@@ -563,4 +566,51 @@ fn a_stream_on_a_pod_that_no_replica_knows_is_not_kept_for_ever() {
     assert_eq!(cluster.replicas[0].sessions(), 1);
     cluster.wait(100);
     assert_eq!((cluster.replicas[0].sessions(), cluster.stored_pins()), (0, 0));
+}
+
+#[test]
+fn a_replica_rejoins_although_the_others_keep_trimming_the_logs_start() {
+    let mut cluster = Cluster::new(&[0, 0]);
+    cluster.trouble(0, Some(Trouble::Refused));
+    cluster.wait(60);
+    cluster.trouble(0, Some(Trouble::Slow));
+    cluster.wait_and(20, |cluster| cluster.replicas[1].keeper.beat());
+    assert!(!cluster.replicas[0].keeper.store_failed());
+}
+
+#[test]
+fn a_replica_that_leaves_before_the_store_has_its_sessions_again_leaves_the_others_a_gap() {
+    let mut cluster = Cluster::new(&[0]);
+    cluster.call(0, 1);
+    cluster.store.lock().data = Data::default();
+    cluster.replicas[0].keeper.beat();
+    (0..2).for_each(|_| _ = cluster.replicas[0].sync());
+    cluster.start(0);
+    let hello = cluster.on(1, |fleet, now| fleet.heartbeat("newcomer", now));
+    cluster.on(0, |fleet, now| fleet.absorb_record(hello, now));
+    cluster.replicas[0].keeper.queue_farewell();
+    cluster.replicas.remove(0).sync();
+    cluster.withdraw_everywhere(1);
+    cluster.wait(10);
+    assert!(cluster.on(0, |fleet, _| fleet.pod(&uid(1)).unwrap().record.unseen_until.is_some()));
+}
+
+#[test]
+fn a_pod_that_one_replica_has_listed_again_keeps_its_sessions_on_the_other() {
+    let mut cluster = Cluster::new(&[0, 0]);
+    cluster.withdraw_everywhere(1);
+    cluster.wait(10);
+    cluster.on(0, |fleet, now| fleet.apply_pod(pod(1), now));
+    cluster.call(0, 1);
+    cluster.wait(1);
+    assert_eq!(cluster.call(1, 1), pinned(1));
+}
+
+#[test]
+fn an_unanswered_request_that_can_start_no_session_does_not_hold_a_pod_with_a_sidecar() {
+    let mut world = World::of(service(&[("session", "none")]), 2);
+    let _unanswered = world.begin(&[]);
+    world.delete(pod(1), 3600);
+    world.wait_reporting(1, Report::default(), 5);
+    assert_eq!(world.released(1), Some((Reason::SessionsEnded, 0)));
 }

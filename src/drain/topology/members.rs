@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use crate::drain::model::{Health, Membership, Name, PodSpec, ServiceSpec};
 use crate::drain::output::{PodRecord, ServiceRecord};
-use crate::drain::state::{Drain, Phase};
+use crate::drain::state::{Cause, Drain, Phase};
 use crate::session::id::PodUid;
 use crate::session::table::SessionTable;
 use crate::session::time::Time;
@@ -66,6 +66,11 @@ impl Pod {
     pub fn is_unprotected(&self) -> bool {
         let spec = self.spec();
         spec.hook.is_none() && !spec.name.namespace.is_empty() && !spec.services.is_empty()
+    }
+
+    /// Its drain is over, and it has left its services. But it was not deleted, so a source can bring it back.
+    pub(crate) fn may_be_listed_again(&self) -> bool {
+        self.drain().is_some_and(|drain| drain.cause == Cause::Removed && drain.phase() == Phase::Exited)
     }
 
     pub(crate) fn changed(&self) -> Time {

@@ -120,7 +120,10 @@ impl Topology {
     /// Returns the services whose endpoints may have changed.
     pub fn note_peers_pod(&mut self, uid: &PodUid, record: Option<&PodRecord>, now: Time) -> Vec<Name> {
         let is_listed = |record: &&PodRecord| record.spec.services.keys().any(|name| self.services.contains_key(name));
-        let before = match record.filter(is_listed).filter(|_| !self.pods.contains_key(uid)) {
+        let is_news = |record: &&PodRecord| {
+            self.pods.get(uid).is_none_or(|ours| ours.may_be_listed_again() && record.drain.is_none())
+        };
+        let before = match record.filter(is_listed).filter(is_news) {
             Some(record) => self.peers_pods.insert(uid.clone(), Pod { record: record.clone(), changed: now }),
             None => self.peers_pods.remove(uid),
         };

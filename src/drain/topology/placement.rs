@@ -49,8 +49,8 @@ pub(in crate::drain) struct Newcomer {
 impl<'a> Endpoints<'a> {
     /// A pod of the service, by this replica's sources or else by another replica's.
     pub fn pod(&self, uid: &PodUid) -> Option<&'a Pod> {
-        let pod = self.pods.get(uid).or_else(|| self.peers_pods.get(uid));
-        pod.filter(|pod| pod.membership(&self.spec.name).is_some())
+        let is_member = |pod: &&Pod| pod.membership(&self.spec.name).is_some();
+        self.pods.get(uid).filter(is_member).or_else(|| self.peers_pods.get(uid).filter(is_member))
     }
 
     pub fn pod_at(&self, address: SocketAddr) -> Option<&'a Pod> {

@@ -19,7 +19,8 @@ pub(super) struct Backlog {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Fate {
     Removed,
-    Dormant,
+    /// Unless it has been used since this time.
+    Dormant(Time),
 }
 
 impl SessionTable {

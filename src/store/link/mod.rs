@@ -231,15 +231,23 @@ impl<S: SharedStore> Link<S> {
             self.keeper.update(|fleet, now| fleet.rekey(joined.table.key.clone(), now));
             backlog.retain(|record| record.table().is_none());
         }
-        self.replay_until = (joined.first != joined.last).then_some(joined.last);
+        self.replay_until = (joined.first != joined.last).then(|| joined.last.clone());
         (self.table, self.log_cursor) = (joined.table, joined.first);
+        // The old entries have removals that the records cannot show. But the other replicas keep trimming them.
+        match self.read_log().await {
+            Err(error) if error.is::<LostWrites>() => (self.log_cursor, self.replay_until) = (joined.last, None),
+            result => result?,
+        }
         let mut scan = Scan::start();
         while let Some(records) = scan.next(&mut self.store, &mut self.codec, |_| true).await? {
             self.absorb(records, Fleet::absorb_stored);
+            // A long scan must not lose its place in the log.
+            self.read_log().await?;
         }
         // Should this replica stop before the store has all its sessions, the heartbeat tells the next one of the gap.
         let heartbeat = self.keeper.update(|fleet, now| {
             fleet.note_refill(now);
+            fleet.set_republishing(true);
             fleet.heartbeat(self.keeper.id(), now)
         });
         backlog.push(heartbeat);
@@ -261,6 +269,7 @@ impl<S: SharedStore> Link<S> {
                 unstored.backoff = RESTORE_BACKOFF.1.min(unstored.backoff * 2);
                 unstored.retry_at = now + unstored.backoff;
                 self.republish = Some(Republish::begin(&self.keeper, has_newcomer));
+                self.keeper.update(|fleet, _| fleet.set_republishing(has_newcomer));
             }
         }
         if self.republish.is_none() && self.keeper.update(|fleet, _| fleet.take_request_for_pods()) {
@@ -278,6 +287,7 @@ impl<S: SharedStore> Link<S> {
         }
         if records.is_empty() || (self.is_full && !is_logged) {
             self.republish = None;
+            self.keeper.update(|fleet, _| fleet.set_republishing(false));
             if !self.is_full && !is_logged {
                 self.unstored = None;
                 self.keeper.update(|fleet, _| fleet.set_fault(FaultKind::StoreFull, false));
@@ -309,14 +319,22 @@ impl<S: SharedStore> Link<S> {
             self.absorb(refused, Fleet::absorb_record);
             page.entries.into_iter().try_for_each(|entry| self.follow(entry))?;
             if page.is_all {
-                // A second restore has taken the end of the log that was being read again.
-                if self.replay_until.take().is_some() {
-                    return Err(LostWrites.into());
-                }
                 self.keeper.update(|fleet, now| fleet.synced_as_of(began, now));
             }
             if page.is_all && chunks.len() == 0 {
                 return Ok(());
+            }
+        }
+    }
+
+    /// Reads the log to its end, while the fleet still counts as cut off.
+    async fn read_log(&mut self) -> anyhow::Result<()> {
+        loop {
+            let page = self.store.commit(&self.log_cursor, "", &[]).await?.ok_or(LostWrites)?;
+            page.entries.into_iter().try_for_each(|entry| self.follow(entry))?;
+            if page.is_all {
+                // Only a second restore can have taken the entry at which the old ones end.
+                return self.replay_until.take().map_or(Ok(()), |_| Err(LostWrites.into()));
             }
         }
     }
