@@ -72,9 +72,20 @@ impl Coordinator {
             (Some(ours), Some(theirs)) => ours.since(theirs).max(theirs.since(ours)) < LONGEST_ECHO,
             (ours, theirs) => ours == theirs,
         };
-        theirs.into_iter().for_each(|until| _ = drains::mark_untracked_sessions(pod, until));
-        if !may_be_echo && pod.unseen_until.is_some() {
+        let is_news = theirs.is_some_and(|until| drains::mark_untracked_sessions(pod, until));
+        if !may_be_echo && is_news {
             self.save_pod(uid);
+        } else if !may_be_echo && pod.unseen_until.is_some() {
+            self.gaps_to_repeat.insert(uid.clone());
+        }
+    }
+
+    /// Answering each record at once could multiply them without end, among replicas whose clocks differ.
+    pub(super) fn repeat_gaps(&mut self) {
+        for uid in std::mem::take(&mut self.gaps_to_repeat) {
+            if self.topology.pod(&uid).is_some() {
+                self.save_pod(&uid);
+            }
         }
     }
 

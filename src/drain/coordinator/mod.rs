@@ -47,6 +47,8 @@ pub(super) struct Coordinator {
     round_has_leftovers: bool,
     /// The pods of groups that a service has joined or left.
     to_regroup: BTreeSet<PodUid>,
+    /// The pods whose gap another replica's record has lacked.
+    gaps_to_repeat: BTreeSet<PodUid>,
     lead_over_wall_clock: Duration,
 }
 
@@ -68,6 +70,7 @@ impl Coordinator {
             upkeep_queue,
             round_has_leftovers: false,
             to_regroup: BTreeSet::new(),
+            gaps_to_repeat: BTreeSet::new(),
             lead_over_wall_clock: Duration::ZERO,
         }
     }
@@ -141,6 +144,7 @@ impl Coordinator {
     fn sweep(&mut self, now: Time) {
         self.scopes.measure_usage(&self.topology);
         self.output.services.extend(self.topology.forget_old_peers_pods(now));
+        self.repeat_gaps();
         self.discard_abandoned_records(now);
         self.topology.finished_services().iter().for_each(|name| self.delete_service(name));
     }

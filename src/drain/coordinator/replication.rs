@@ -246,6 +246,7 @@ impl Coordinator {
 
     pub fn leave(&mut self, id: &str, now: Time) {
         while self.prepare_to_leave(now) {}
+        self.repeat_gaps();
         self.each_scope(|scope| {
             scope.share_uses_since_last_round(now);
             scope.give_up_marks();

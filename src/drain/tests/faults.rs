@@ -462,6 +462,8 @@ fn a_cut_off_replicas_old_record_of_a_pod_does_not_erase_its_gap_from_the_store(
     cluster.wait(1);
     cluster.on(1, |fleet, now| fleet.set_health(&uid(1), Health::Unready, now));
     cluster.wait(3);
+    cluster.trouble(1, Some(Trouble::Refused));
+    cluster.wait(2);
     cluster.start(0);
     assert!(cluster.on(2, |fleet, _| fleet.pod(&uid(1)).unwrap().record.unseen_until.is_some()));
 }

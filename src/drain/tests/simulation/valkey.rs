@@ -74,6 +74,7 @@ impl Valkey {
     }
 
     fn append(&mut self, fields: Fields, now: Time) -> String {
+        assert!(fields.len() < 1000, "the replicas answer each other's records without end");
         self.serial += 1;
         self.data.log.push_back((now, LogEntry { id: self.serial.to_string(), fields }));
         self.serial.to_string()
