@@ -46,12 +46,10 @@ pub async fn list(client: &Client, drains: &[Drain]) -> anyhow::Result<Vec<Abort
 /// Each aborted release of the namespace, and the label selector of its version's pods.
 async fn bad_versions(client: &Client, namespace: &str) -> kube::Result<Vec<(String, String)>> {
     let list = async |api: &str, kind: &str| -> kube::Result<Vec<Value>> {
-        let path: String = format!("/apis/{api}/namespaces/{namespace}/{kind}");
-        match client.request::<Value>(http::Request::get(path).body(Vec::new()).map_err(kube::Error::HttpError)?).await
-        {
+        match super::doctor::list(client, format!("/apis/{api}/namespaces/{namespace}/{kind}")).await {
             // A caller who may not list the kind probably does not use the tool.
             Err(error) if is_status(&error, 404) || is_status(&error, 403) => Ok(Vec::new()),
-            listed => Ok(listed?["items"].as_array().cloned().unwrap_or_default()),
+            listed => listed,
         }
     };
     let mut versions: Vec<_> = list("argoproj.io/v1alpha1", "rollouts").await?.iter().filter_map(of_rollout).collect();

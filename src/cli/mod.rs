@@ -18,6 +18,7 @@ mod restart;
 mod resume;
 mod serve;
 mod status;
+mod webhooks;
 
 use std::io::{IsTerminal, Write};
 use std::net::SocketAddr;
@@ -106,6 +107,12 @@ enum Command {
         #[arg(ignore_case = true)]
         shell: clap_complete::Shell,
     },
+    /// Run the lifecycle modules; the chart does this in a Deployment of their own
+    #[command(hide = true)]
+    Lifecycle(Box<crate::server::lifecycle::Options>),
+    /// Return once the API server reaches every webhook; the chart runs this after an install or an upgrade
+    #[command(hide = true)]
+    WaitForWebhooks(webhooks::Options),
     /// Remove what the coordinator added to the cluster; `helm uninstall` runs this
     #[command(hide = true)]
     Uninstall {
@@ -186,7 +193,7 @@ pub fn main() -> ExitCode {
         return say(plugin::complete(&Cli::command(), typed)).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     let command = Cli::parse().command;
-    let level = if matches!(command, Command::Serve(_)) { "info" } else { "off" };
+    let level = if matches!(command, Command::Serve(_) | Command::Lifecycle(_)) { "info" } else { "off" };
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| level.into());
     tracing_subscriber::fmt()
         .with_env_filter(filter)
@@ -228,6 +235,8 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Demo { print_envoy: true } => say(envoy_binary::find().await?.display()),
         Command::Demo { print_envoy: false } => demo::run().await,
         Command::Resume(options) => resume::run(options).await,
+        Command::Lifecycle(options) => crate::server::lifecycle::run(*options).await,
+        Command::WaitForWebhooks(options) => webhooks::wait(options).await,
         Command::Uninstall { only, cluster } => uninstall(&cluster.require().await?, &only).await,
     }
 }

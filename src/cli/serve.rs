@@ -79,6 +79,8 @@ struct ClusterOptions {
     #[arg(long)]
     plain_envoy: bool,
     #[command(flatten)]
+    platform: in_cluster::Platform,
+    #[command(flatten)]
     lifecycle: crate::lifecycle::Options,
 }
 
@@ -116,7 +118,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                 plain_envoy: cluster.plain_envoy,
                 lifecycle: cluster.lifecycle,
             };
-            return in_cluster::start(options, policy).await;
+            return in_cluster::start_on(cluster.platform, options, policy).await;
         };
         standalone::start(file, options.listen, store, policy).await
     };

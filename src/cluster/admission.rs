@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::index::{Index, SharedIndex};
+use super::inject::image::add_pull_secrets;
 use super::inject::{Injector, Purpose, can_take_hook};
 use super::service::{is_labelled, read_settings};
 use super::{Labels, PREFIX};
@@ -19,8 +20,18 @@ use crate::session::settings::ALL_KEYS;
 /// The API server's own limit on a request, and room for the review around it.
 pub const MAX_REVIEW_BYTES: usize = 4 << 20;
 
+struct Webhook {
+    index: SharedIndex,
+    injector: Injector,
+    pull_secrets: Vec<String>,
+}
+
 pub fn router(index: SharedIndex, injector: Injector) -> Router {
-    let state = Arc::new((index, injector));
+    router_with(index, injector, Vec::new())
+}
+
+pub(crate) fn router_with(index: SharedIndex, injector: Injector, pull_secrets: Vec<String>) -> Router {
+    let state = Arc::new(Webhook { index, injector, pull_secrets });
     Router::new().route("/admit/pods", post(admit)).layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES)).with_state(state)
 }
 
@@ -33,12 +44,11 @@ pub fn refuse(request: &Value, message: &str) -> Json<Value> {
     Response::refuse(request["uid"].as_str().unwrap_or_default(), message).into_review()
 }
 
-async fn admit(State(state): State<Arc<(SharedIndex, Injector)>>, Json(review): Json<Review>) -> Json<Value> {
-    let (index, injector) = &*state;
-    admit_pod(&review.request, &index.read(), injector).into_review()
+async fn admit(State(webhook): State<Arc<Webhook>>, Json(review): Json<Review>) -> Json<Value> {
+    admit_pod(&review.request, &webhook.index.read(), &webhook.injector, &webhook.pull_secrets).into_review()
 }
 
-fn admit_pod(request: &Request, index: &Index, injector: &Injector) -> Response {
+fn admit_pod(request: &Request, index: &Index, injector: &Injector, pull_secrets: &[String]) -> Response {
     let pod = &request.object;
     let map = |field: &str| Labels::deserialize(&pod["metadata"][field]).unwrap_or_default();
     let labels = map("labels");
@@ -60,7 +70,9 @@ fn admit_pod(request: &Request, index: &Index, injector: &Injector) -> Response 
     }
 
     let wanted = request.operation == Operation::Create && !purposes.is_empty() && can_take_hook(pod);
-    Response::allow(&request.uid, pod, wanted.then(|| injector.inject(pod, &purposes)), warnings)
+    let mut changed = wanted.then(|| injector.inject(pod, &purposes));
+    changed.iter_mut().for_each(|pod| add_pull_secrets(pod, pull_secrets));
+    Response::allow(&request.uid, pod, changed, warnings)
 }
 
 /// The parts of an `admission.k8s.io/v1` AdmissionReview that we read.
@@ -183,7 +195,7 @@ mod tests {
             let request =
                 json!({ "uid": "7", "operation": operation, "namespace": namespace, "object": pod, "dryRun": false });
             let review = Review::deserialize(json!({ "request": request })).unwrap();
-            admit_pod(&review.request, &world.index, &injector).into_review().0["response"]["patch"].is_string()
+            admit_pod(&review.request, &world.index, &injector, &[]).into_review().0["response"]["patch"].is_string()
         };
         assert_eq!(
             [is_patched("CREATE", "shop"), is_patched("UPDATE", "shop"), is_patched("CREATE", "other")],

@@ -13,7 +13,6 @@ use time::OffsetDateTime;
 
 use super::{US, is_status};
 
-const SECRET: &str = "drainkeeper-authority";
 /// The authority's lifetime. It is long because a running pod trusts the authority for its whole life. Only the
 /// server's certificate is short-lived and renewed.
 const LIFETIME: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
@@ -46,12 +45,18 @@ impl Authority {
     /// Returns the authority that the Secret holds, after storing `self` there if it is empty. If two replicas race,
     /// both get the winner's.
     pub async fn settle(self, client: &Client, namespace: &str) -> anyhow::Result<Self> {
+        self.settle_for(US, client, namespace).await
+    }
+
+    /// As `settle`, for the authority of one of the chart's Deployments.
+    pub(crate) async fn settle_for(self, deployment: &str, client: &Client, namespace: &str) -> anyhow::Result<Self> {
+        let name: String = format!("{deployment}-authority");
         let secrets: Api<Secret> = Api::namespaced(client.clone(), namespace);
         loop {
             let mut secret = secrets
-                .get(SECRET)
+                .get(&name)
                 .await
-                .with_context(|| format!("Secret {namespace}/{SECRET}, which the chart makes"))?;
+                .with_context(|| format!("Secret {namespace}/{name}, which the chart makes"))?;
             let field = |name: &str| String::from_utf8(secret.data.as_ref()?.get(name)?.0.clone()).ok();
             let found = field("ca.crt").zip(field("ca.key")).map(|(certificate, key)| Self { certificate, key });
             let authority = found.unwrap_or_else(|| self.clone());
@@ -62,9 +67,9 @@ impl Authority {
             let fields =
                 [("ca.crt", &authority.certificate), ("ca.key", &authority.key), ("store-password", &password)];
             secret.string_data = Some(fields.map(|(name, value)| (name.into(), value.clone())).into());
-            match secrets.replace(SECRET, &PostParams::default(), &secret).await {
+            match secrets.replace(&name, &PostParams::default(), &secret).await {
                 Err(error) if is_status(&error, 409) => {}
-                result => return result.map(|_| authority).with_context(|| format!("Secret {namespace}/{SECRET}")),
+                result => return result.map(|_| authority).with_context(|| format!("Secret {namespace}/{name}")),
             }
         }
     }
@@ -77,18 +82,23 @@ impl Authority {
 
     /// Makes the API server trust our webhook.
     pub async fn publish(&self, client: &Client) -> anyhow::Result<()> {
+        self.publish_to(US, client).await
+    }
+
+    /// As `publish`, for the webhook configuration of this name.
+    pub(crate) async fn publish_to(&self, name: &str, client: &Client) -> anyhow::Result<()> {
         let configurations: Api<MutatingWebhookConfiguration> = Api::all(client.clone());
-        let current = configurations.get(US).await.context("the MutatingWebhookConfiguration")?;
+        let current = configurations.get(name).await.with_context(|| format!("MutatingWebhookConfiguration {name}"))?;
         let mut wanted = current.clone();
         for webhook in wanted.webhooks.iter_mut().flatten() {
             webhook.client_config.ca_bundle = Some(ByteString(self.certificate.clone().into_bytes()));
         }
         if wanted != current {
             let params = PostParams { field_manager: Some(US.into()), ..Default::default() };
-            match configurations.replace(US, &params, &wanted).await {
+            match configurations.replace(name, &params, &wanted).await {
                 // Another replica has probably written the same bundle. If not, the next check writes it again.
                 Err(error) if is_status(&error, 409) => {}
-                result => drop(result.context("the MutatingWebhookConfiguration")?),
+                result => drop(result.with_context(|| format!("MutatingWebhookConfiguration {name}"))?),
             }
         }
         Ok(())

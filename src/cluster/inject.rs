@@ -131,11 +131,15 @@ fn wrap(container: &mut Value, own_grace: u64) {
     add_once(&mut container["volumeMounts"], json!({ "name": TOKEN_VOLUME, "mountPath": TOKEN_DIR, "readOnly": true }));
 }
 
-fn add_token(volumes: &mut Vec<Value>, grace: u64) {
-    // A token must outlast the drain even when it is due for renewal. The kubelet renews it at four fifths of its life
-    // or after a day, and never in a terminating pod.
+/// The life, in seconds, with which a token outlasts `grace` even when it is due for renewal. The kubelet renews it at
+/// four fifths of its life or after a day, and never in a terminating pod.
+pub(crate) fn token_lifetime(grace: u64) -> u64 {
     let needed = grace.saturating_add(600);
-    let lifetime = needed.saturating_mul(5).min(needed.saturating_add(24 * 3600)).min(u32::MAX.into());
+    needed.saturating_mul(5).min(needed.saturating_add(24 * 3600)).min(u32::MAX.into())
+}
+
+fn add_token(volumes: &mut Vec<Value>, grace: u64) {
+    let lifetime: u64 = token_lifetime(grace);
     for volume in volumes.iter_mut().filter(|volume| volume["name"] == "istio-token") {
         let sources = volume.pointer_mut("/projected/sources").and_then(Value::as_array_mut).into_iter().flatten();
         for token in sources.filter_map(|source| source.get_mut("serviceAccountToken")) {

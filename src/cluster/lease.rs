@@ -57,9 +57,20 @@ pub fn stand(
     owner: Option<OwnerReference>,
     closing: CancellationToken,
 ) -> (Leadership, impl Future<Output = anyhow::Result<()>>) {
+    stand_for(US, client, name, owner, closing)
+}
+
+/// As `stand`, for the Lease of this name.
+pub(crate) fn stand_for(
+    lease: &'static str,
+    client: Client,
+    name: String,
+    owner: Option<OwnerReference>,
+    closing: CancellationToken,
+) -> (Leadership, impl Future<Output = anyhow::Result<()>>) {
     let (leading, leadership) = watch::channel(None);
     let mut candidate =
-        Candidate { leases: Api::default_namespaced(client), name, owner, seen: None, changed: Instant::now() };
+        Candidate { leases: Api::default_namespaced(client), lease, name, owner, seen: None, changed: Instant::now() };
     let task = async move {
         let mut renewed = Instant::now();
         while !closing.is_cancelled() {
@@ -71,7 +82,7 @@ pub fn stand(
                     won
                 }
                 Ok(Err(error)) if !is_status(&error, 409) => {
-                    tracing::warn!("cannot renew the Lease {US}, and tries again: {error}");
+                    tracing::warn!("cannot renew the Lease {lease}, and tries again: {error}");
                     led && renewed.elapsed() + RENEW_EVERY < GIVE_UP
                 }
                 _ => led && renewed.elapsed() + RENEW_EVERY < GIVE_UP,
@@ -91,6 +102,7 @@ pub fn stand(
 
 struct Candidate {
     leases: Api<Lease>,
+    lease: &'static str,
     name: String,
     owner: Option<OwnerReference>,
     seen: Option<LeaseSpec>,
@@ -100,11 +112,11 @@ struct Candidate {
 
 impl Candidate {
     async fn claim(&mut self) -> kube::Result<bool> {
-        let mut lease = match self.leases.get_opt(US).await? {
+        let mut lease = match self.leases.get_opt(self.lease).await? {
             Some(lease) => lease,
             None => {
                 let owner_references = Some(Vec::from_iter(self.owner.clone()));
-                let metadata = ObjectMeta { name: Some(US.into()), owner_references, ..Default::default() };
+                let metadata = ObjectMeta { name: Some(self.lease.into()), owner_references, ..Default::default() };
                 self.leases.create(&PostParams::default(), &Lease { metadata, spec: None }).await?
             }
         };
@@ -121,13 +133,13 @@ impl Candidate {
         spec.holder_identity = Some(self.name.clone());
         spec.lease_duration_seconds = Some(TERM.as_secs() as i32);
         spec.renew_time = Some(MicroTime(jiff::Timestamp::now()));
-        self.leases.replace(US, &PostParams::default(), &lease).await.map(|_| true)
+        self.leases.replace(self.lease, &PostParams::default(), &lease).await.map(|_| true)
     }
 
     async fn resign(&self) -> kube::Result<()> {
-        let mut lease = self.leases.get(US).await?;
+        let mut lease = self.leases.get(self.lease).await?;
         if lease.spec.get_or_insert_default().holder_identity.take_if(|holder| *holder == self.name).is_some() {
-            self.leases.replace(US, &PostParams::default(), &lease).await?;
+            self.leases.replace(self.lease, &PostParams::default(), &lease).await?;
         }
         Ok(())
     }

@@ -15,6 +15,8 @@ mod mirror;
 pub mod objects;
 pub mod plan;
 pub mod pod;
+pub(crate) mod port_forward;
+pub(crate) mod probe;
 pub(crate) mod reasons;
 mod scan;
 pub mod service;
@@ -32,6 +34,8 @@ pub const LABEL: &str = "drainkeeper.io/long-drain";
 pub const PREFIX: &str = "drainkeeper.io/";
 /// The name of drainkeeper's own objects, and the value of the labels that it puts on others.
 pub const US: &str = "drainkeeper";
+/// The name of the Deployment that runs the lifecycle modules, and of its other objects.
+pub(crate) const LIFECYCLE: &str = "drainkeeper-lifecycle";
 
 pub type Labels = BTreeMap<String, String>;
 

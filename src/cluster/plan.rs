@@ -19,6 +19,8 @@ pub const TOKEN_DIR: &str = "/.drainkeeper/token";
 
 /// The longest that the probe of a detached postStart blocks before it reports progress.
 pub const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+/// Starts the line of a container's termination message in which the hook says why it let the pod go by itself.
+pub(crate) const GAVE_UP: &str = "drainkeeper-hook gave up: ";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -10,6 +10,7 @@ use super::cost::Cost;
 use super::eviction::EvictionInfo;
 use super::inject::{HOOK_ANNOTATION, INIT_CONTAINER, PROXY};
 use super::istio::proxyless;
+use super::plan::GAVE_UP;
 use super::service::{ServiceInfo, target_port};
 use super::{Labels, name_of};
 use crate::drain::model::{Deletion, Health, Hook, Name};
@@ -40,6 +41,10 @@ pub struct PodInfo {
     apps: Vec<AppContainer>,
     /// It is not ready, but has been since its containers started, and so may have sessions.
     pub(crate) lost_readiness: bool,
+    /// It has a sidecar, or is a gateway.
+    pub(crate) has_proxy: bool,
+    /// Why its hook let it go with no word from the coordinator, as a container's termination message says.
+    pub(super) hook_gave_up: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,7 +82,16 @@ impl From<&Pod> for PodInfo {
         let readiness_changed = readiness.and_then(|condition| condition.last_transition_time.as_ref());
         let states = status.container_statuses.iter().flatten().filter_map(|status| status.state.as_ref());
         let running_since = states.filter_map(|state| state.running.as_ref()?.started_at.as_ref()).min();
+        let is_waypoint =
+            pod.labels().get("gateway.istio.io/managed").is_some_and(|by| by.ends_with("mesh-controller"));
+        let proxyless_grpc = proxyless::is_running(pod);
+        let statuses = status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
+        let messages = statuses.filter_map(|status| status.state.as_ref()?.terminated.as_ref()?.message.as_deref());
         Self {
+            has_proxy: spec.containers.iter().chain(&init).any(|it| it.name == PROXY)
+                && !is_waypoint
+                && !proxyless_grpc,
+            hook_gave_up: messages.flat_map(str::lines).find_map(|line| line.strip_prefix(GAVE_UP)).map(String::from),
             name: name_of(pod),
             uid: pod.uid().unwrap_or_default().as_str().into(),
             labels: pod.labels().clone(),
@@ -99,7 +113,7 @@ impl From<&Pod> for PodInfo {
                 .then(|| Cost::read(pod.annotations())),
             eviction: pod.into(),
             hook: hook.and_then(|json| serde_json::from_str(json).ok()),
-            proxyless_grpc: proxyless::is_running(pod),
+            proxyless_grpc,
             apps: spec.containers.iter().filter(|c| c.name != PROXY || spec.containers.len() == 1).map(app).collect(),
         }
     }

@@ -15,6 +15,7 @@ pub const GATE_DAEMON_SET_MISSING: &str = "GateDaemonSetMissing";
 pub const GATE_NOT_TOLERATED: &str = "GateNotTolerated";
 pub const GATE_OPENED: &str = "GateOpened";
 pub const GATE_OVERDUE: &str = "GateOverdue";
+pub const HOOK_GAVE_UP: &str = "HookGaveUp";
 pub const ID_COLLISION: &str = "IdCollision";
 pub const MAX_DRAIN_CAPPED: &str = "MaxDrainCapped";
 pub const NO_MIRROR: &str = "NoMirror";

@@ -19,6 +19,8 @@ pub(crate) const ACCEPTED_FINDINGS: &str = "accept";
 pub(super) const ARGO_ROLLOUT: &str = "argo-rollouts.argoproj.io/managed-by-rollouts";
 /// The name of the Flagger Canary that owns a Service is kept under this key, as if it were an annotation.
 pub(super) const FLAGGER_CANARY: &str = "flagger.app/canary";
+/// So is the `externalName` of a Service of that type.
+pub(super) const EXTERNAL_NAME: &str = "kubernetes.io/external-name";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServiceInfo {
@@ -26,7 +28,7 @@ pub struct ServiceInfo {
     pub uid: String,
     pub created: Time,
     pub labels: Labels,
-    /// Only the annotations that start with `drainkeeper.io/`, and those that name the Service's release tool.
+    /// Only the annotations that start with `drainkeeper.io/`, and those that name its release tool or its external name.
     pub annotations: Labels,
     pub selector: Labels,
     /// TCP only.
@@ -119,5 +121,7 @@ fn kept_annotations(service: &Service) -> Labels {
     let kept = service.annotations().iter().filter(|(key, _)| key.starts_with(PREFIX) || *key == ARGO_ROLLOUT);
     let is_canary = |owner: &&OwnerReference| owner.kind == "Canary" && owner.api_version.starts_with("flagger.app/");
     let canary = service.owner_references().iter().find(is_canary).map(|it| (FLAGGER_CANARY.into(), it.name.clone()));
-    kept.map(|(key, value)| (key.clone(), value.clone())).chain(canary).collect()
+    let spec = service.spec.as_ref().filter(|spec| spec.type_.as_deref() == Some("ExternalName"));
+    let alias = spec.and_then(|spec| Some((EXTERNAL_NAME.into(), spec.external_name.clone()?)));
+    kept.map(|(key, value)| (key.clone(), value.clone())).chain(canary).chain(alias).collect()
 }

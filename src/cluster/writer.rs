@@ -145,6 +145,10 @@ impl Writer {
     }
 
     async fn write(&self, mut written: Written, unit: ReconcileKey) -> (ReconcileKey, Written, anyhow::Result<()>) {
+        // A replica that has not found the mesh's roots leaves the filters alone, since removing them cuts streams.
+        if unit == ReconcileKey::Filters && !self.mesh.namespaces.is_empty() && !*self.meshed.borrow() {
+            return (unit, written, Ok(()));
+        }
         let wanted = self.wanted(&unit, &self.index.read());
         let result = async {
             if let Some((kind, name, uid, metadata)) = wanted.patch {

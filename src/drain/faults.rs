@@ -23,6 +23,11 @@ pub(crate) enum FaultKind {
     RoutedWithoutUs,
     TableFull,
     IdCollision,
+    WebhookUnreachable,
+    NoMeshRoots,
+    NoFilters,
+    HandshakesRefused,
+    ConfigRejected,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,7 +42,7 @@ pub(crate) struct Fault {
 pub(super) struct Faults(BTreeMap<Fault, Time>);
 
 impl FaultKind {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 16] = [
         Self::StoreAway,
         Self::StoreSlow,
         Self::StoreFull,
@@ -49,6 +54,11 @@ impl FaultKind {
         Self::RoutedWithoutUs,
         Self::TableFull,
         Self::IdCollision,
+        Self::WebhookUnreachable,
+        Self::NoMeshRoots,
+        Self::NoFilters,
+        Self::HandshakesRefused,
+        Self::ConfigRejected,
     ];
 
     pub fn name(self) -> &'static str {
@@ -64,6 +74,11 @@ impl FaultKind {
             Self::RoutedWithoutUs => "routed_without_us",
             Self::TableFull => "table_full",
             Self::IdCollision => "id_collision",
+            Self::WebhookUnreachable => "webhook_unreachable",
+            Self::NoMeshRoots => "no_mesh_roots",
+            Self::NoFilters => "no_filters",
+            Self::HandshakesRefused => "handshakes_refused",
+            Self::ConfigRejected => "config_rejected",
         }
     }
 
@@ -95,6 +110,21 @@ impl FaultKind {
             }
             Self::IdCollision => {
                 "two pods minted the same session id, so one client is routed to the wrong pod; add sticky-cookie to its session setting"
+            }
+            Self::WebhookUnreachable => {
+                "the API server gets no answer from drainkeeper's webhook, so new pods get no hook; let it reach the coordinator's webhook port, or change webhook.port"
+            }
+            Self::NoMeshRoots => {
+                "the mesh's root certificates were not found, so no proxy can ask and nothing is pinned; say where they are, in the chart's values under istio.roots"
+            }
+            Self::NoFilters => {
+                "drainkeeper's EnvoyFilters are missing, so nothing is pinned; the leader's log says why it cannot write them"
+            }
+            Self::HandshakesRefused => {
+                "the mesh's proxies fail their TLS handshakes with drainkeeper, and pin nothing; name the roots of their certificates, in the chart's values under istio.roots"
+            }
+            Self::ConfigRejected => {
+                "a plain Envoy has rejected its configuration, and may pin nothing; correct the cause that the coordinator's log gives"
             }
         }
     }

@@ -52,6 +52,10 @@ impl Fleet {
         self.0.scopes().counters()
     }
 
+    pub(crate) fn totals_of(&self, service: &Name) -> super::output::ServiceTotals {
+        self.0.scopes().totals_of(service)
+    }
+
     /// What has happened since the last call, in the terms of store format 1.
     pub fn take_output(&mut self) -> Output {
         self.0.take_output().into()

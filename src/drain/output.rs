@@ -148,3 +148,13 @@ impl Totals {
         }
     }
 }
+
+/// One service's part of the totals.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ServiceTotals {
+    pub pinned: u64,
+    pub landed_elsewhere: u64,
+    /// Sessions that were served unpinned and requests that were not followed, because of a limit.
+    pub over_limit: u64,
+    pub sessions_lost: u64,
+}

@@ -16,8 +16,12 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::health::fallen_behind;
 use super::resources::{self, Inputs, Snapshot};
+use crate::drain::faults::FaultKind;
 use crate::session::time::Time;
 use crate::store::keeper::Keeper;
+
+/// A fault is shown for a minute, so one that lasts is noted again this often.
+const REMIND_OF_REJECTION: std::time::Duration = std::time::Duration::from_secs(10);
 
 pub fn service(keeper: Keeper) -> AggregatedDiscoveryServiceServer<Ads> {
     AggregatedDiscoveryServiceServer::new(Ads(keeper))
@@ -58,10 +62,16 @@ async fn serve(
         resources::all_resources(&keeper.read(|fleet, _| Inputs::of_all(fleet)), proxy.minor.unwrap_or(u32::MAX))
     };
     let mut fallen_behind = std::pin::pin!(fallen_behind(&keeper));
+    let mut reminder = tokio::time::interval(REMIND_OF_REJECTION);
+    reminder.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         let mut updates = Vec::new();
         let pushes = tokio::select! {
             () = &mut fallen_behind => return None,
+            _ = reminder.tick(), if !proxy.rejected.is_empty() => {
+                keeper.update(|fleet, now| fleet.note_fault(FaultKind::ConfigRejected, now));
+                Vec::new()
+            }
             request = requests.message() => {
                 let request = request.ok()??;
                 if proxy.subscriptions.is_empty() && proxy.served_by_stranger(&request) {
@@ -93,6 +103,8 @@ struct Proxy {
     minor: Option<u32>,
     pushes: u64,
     subscriptions: HashMap<String, Subscription>,
+    /// The types of which it has rejected the last push.
+    rejected: BTreeSet<String>,
 }
 
 #[derive(Default)]
@@ -119,6 +131,11 @@ impl Proxy {
         }
         if !resources::types().iter().any(|(url, _)| *url == request.type_url) {
             return false;
+        }
+        if request.error_detail.is_some() {
+            self.rejected.insert(request.type_url.clone());
+        } else {
+            self.rejected.remove(&request.type_url);
         }
         let subscription = self.subscriptions.entry(request.type_url).or_default();
         let before = std::mem::replace(&mut subscription.names, request.resource_names.into_iter().collect());

@@ -38,7 +38,7 @@ const ENTER: &str = "drainkeeper.enter";
 const CACHE: &str = "drainkeeper.cache";
 const ASK: &str = "drainkeeper.ask";
 const PIN: &str = "drainkeeper.pin";
-const SLOTS: [&str; 4] = [ENTER, CACHE, ASK, PIN];
+pub(crate) const SLOTS: [&str; 4] = [ENTER, CACHE, ASK, PIN];
 
 const HEADER_MUTATION: &str = "envoy.extensions.filters.http.header_mutation.v3.HeaderMutation";
 const WITH_MATCHER: &str = "envoy.extensions.common.matching.v3.ExtensionWithMatcher";
@@ -121,12 +121,15 @@ pub enum Crowd {
     Mesh,
 }
 
+/// With this much added to its interval, a health check still fails before a proxy gives up on its question.
+const MESH_JITTER_PERCENT: u32 = 20;
+
 /// Hosts and ports. A tier is used only while none before it answers.
 pub type Tier = Vec<(String, u16)>;
 
 /// The cluster that leads to the coordinator.
 pub fn coordinator_cluster(tiers: &[Tier], crowd: Crowd) -> Value {
-    let (retry, unused) = if crowd == Crowd::Few { ("0.05s", "0.5s") } else { ("0.25s", "2s") };
+    let (retry, unused) = if crowd == Crowd::Few { ("0.05s", "0.5s") } else { ("1s", "30s") };
     // A failed health check closes no HTTP connection, but an unanswered ping does. The proxy then puts its open questions
     // to another replica before they time out. In a mesh, only a connection that is in use is pinged that often.
     let pings = json!({
@@ -149,6 +152,10 @@ pub fn coordinator_cluster(tiers: &[Tier], crowd: Crowd) -> Value {
         "no_traffic_interval": retry,
         "no_traffic_healthy_interval": unused,
     }]);
+    if crowd == Crowd::Mesh {
+        // Proxies get this cluster at the same moment, and would go on checking in step.
+        cluster["health_checks"][0]["interval_jitter_percent"] = MESH_JITTER_PERCENT.into();
+    }
     cluster["common_lb_config"] = json!({ "healthy_panic_threshold": { "value": 0 }, "update_merge_window": "0s" });
     cluster
 }

@@ -10,9 +10,9 @@ use tokio_util::task::AbortOnDropHandle;
 use super::markers::{Hold, Markers, Sign, now};
 use super::protocol::{Answer, Question};
 use super::traffic::{Sample, Traffic};
-use super::{handler, http, watchdog};
+use super::{handler, http, leave_last_words, watchdog};
 use crate::cluster::plan::{Handler, Plan};
-use crate::session::time::Time;
+use crate::session::time::{Time, show_duration};
 
 const POLL: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_millis(500);
@@ -182,9 +182,16 @@ impl Hook {
         } else {
             sample.in_flight == 0 && (question.app_exited || quiet_for >= quiet)
         };
-        if finished || now() >= hold.deadline {
-            self.markers.release(now())?;
-        }
+        let why: String = match finished {
+            true if hold.by_app_hook => "the application's own preStop has returned".into(),
+            true if question.app_exited => "the application has exited".into(),
+            true => format!("the pod has had no request for {}", show_duration(quiet)),
+            false if now() >= hold.deadline => "the deadline has passed".into(),
+            false => return Ok(false),
+        };
+        let cause: String = self.outage.as_ref().map(|cause| format!("{cause:#}")).unwrap_or_default();
+        leave_last_words(&format!("{why}, and no coordinator answers ({cause})"));
+        self.markers.release(now())?;
         Ok(false)
     }
 

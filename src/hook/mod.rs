@@ -13,6 +13,7 @@ mod traffic;
 mod wait;
 mod watchdog;
 
+use std::io::Write;
 use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -22,7 +23,7 @@ use anyhow::Context;
 use futures::TryFutureExt;
 
 use self::markers::Markers;
-use crate::cluster::plan::{HOOK_BINARY, HOOK_DIR, Handler, MARKER_DIR, Plan};
+use crate::cluster::plan::{GAVE_UP, HOOK_BINARY, HOOK_DIR, Handler, MARKER_DIR, Plan};
 
 const USAGE: &str = "\
 drainkeeper-hook runs inside the pods that drainkeeper's webhook has changed.
@@ -37,6 +38,8 @@ drainkeeper-hook runs inside the pods that drainkeeper's webhook has changed.
                                 succeed once it has, and the container's own PROBE does; otherwise say why not";
 
 const BAD_USAGE: u8 = 2;
+/// The default of a container's `terminationMessagePath`.
+const TERMINATION_LOG: &str = "/dev/termination-log";
 
 pub fn main() -> ExitCode {
     let args: Vec<String> = std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();
@@ -106,8 +109,18 @@ async fn pre_stop(container: &str, own: Option<Handler>) -> anyhow::Result<()> {
     {
         Ok(hook) => hook.run().await,
         // The container's own preStop runs even if the hook cannot start.
-        Err(error) => handler::run(own, None).await.and(Err(error)),
+        Err(error) => {
+            leave_last_words(&format!("it cannot start ({error:#})"));
+            handler::run(own, None).await.and(Err(error))
+        }
     }
+}
+
+/// Adds a line to the container's termination message, from which the coordinator makes an Event. The kubelet keeps a
+/// preStop's output out of its own.
+fn leave_last_words(words: &str) {
+    let log = std::fs::File::options().append(true).open(TERMINATION_LOG);
+    let _ = log.and_then(|mut log| writeln!(log, "{GAVE_UP}{}", words.replace('\n', " ")));
 }
 
 async fn watch(container: &str) -> anyhow::Result<()> {

@@ -30,14 +30,14 @@ pub struct Options {
     restart_guard: restart_guard::Options,
 }
 
-/// What the coordinator lends to every module.
+/// What the process lends to every module.
 #[derive(Clone)]
 pub struct Context {
     pub client: Client,
     pub events: Events,
     pub hook_image: String,
     pub hook_pull_policy: String,
-    /// The modules' metrics, which are served with the coordinator's own under the prefix `drainkeeper_`.
+    /// The modules' metrics, which are served under the prefix `drainkeeper_`.
     pub metrics: Arc<Mutex<Registry>>,
 }
 

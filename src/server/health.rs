@@ -29,6 +29,8 @@ pub struct Health {
     /// What the process is still waiting for. The readiness probe names them.
     pending: Arc<Mutex<BTreeSet<&'static str>>>,
     keeper: Arc<OnceLock<Keeper>>,
+    /// False for a process that will never have a keeper.
+    has_store: bool,
     /// The metrics that are not read off the fleet, such as those of the lifecycle modules.
     pub modules: Arc<Mutex<Registry>>,
     ports: PortMetrics,
@@ -39,11 +41,16 @@ impl Default for Health {
     fn default() -> Self {
         let mut registry = Registry::with_prefix(metrics::PREFIX);
         let (ports, modules) = (PortMetrics::register(&mut registry), Arc::new(Mutex::new(registry)));
-        Self { pending: Arc::default(), keeper: Arc::default(), modules, ports, scrape_turn: Arc::default() }
+        let (pending, keeper, scrape_turn) = Default::default();
+        Self { pending, keeper, has_store: true, modules, ports, scrape_turn }
     }
 }
 
 impl Health {
+    pub fn without_store() -> Self {
+        Self { has_store: false, ..Self::default() }
+    }
+
     pub fn wait_for(&self, what: &'static str) {
         self.pending.lock().insert(what);
     }
@@ -66,7 +73,11 @@ impl Health {
         let (turn, (sender, page)) = (self.scrape_turn.clone().lock_owned().await, oneshot::channel());
         tokio::task::spawn_blocking(move || {
             let started = Instant::now();
-            let _ = sender.send(metrics::render(self.keeper.get(), &self.modules.lock()));
+            let _ = sender.send(if self.has_store {
+                metrics::render(self.keeper.get(), &self.modules.lock())
+            } else {
+                metrics::render_only(&self.modules.lock())
+            });
             std::thread::sleep(LONGEST_REST.min(started.elapsed() * REST_AFTER_SCRAPE));
             drop(turn);
         });

@@ -1,5 +1,6 @@
 //! Serves HTTP/1.1 and HTTP/2 on one port, with or without TLS, and within the port's limits.
 
+mod handshakes;
 mod limits;
 mod port;
 mod quota;
@@ -28,6 +29,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, LocalPoolHandle};
 
+pub use self::handshakes::HandshakeResults;
 use self::limits::MAX_HEADER_BYTES;
 pub use self::limits::{Limits, raise_open_files};
 use self::port::Refusal;
@@ -167,8 +169,17 @@ async fn handshake(
     let secured = timeout(connection.port.limits.deadline, TlsAcceptor::from(config).accept(stream)).await;
     drop(permit);
     match secured {
-        Ok(Ok(stream)) => serve_connection(stream, connection, closing).await,
-        Ok(Err(error)) => tracing::debug!("TLS handshake failed: {error}"),
+        Ok(Ok(stream)) => {
+            let _secured = connection.port.results.note_success(connection.peer);
+            serve_connection(stream, connection, closing).await;
+        }
+        // Any other error is a connection that ended, as that of a TCP probe does.
+        Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
+            tracing::debug!("TLS handshake failed: {error}");
+            connection.port.results.note_failure(connection.peer);
+            connection.refuse(Refusal::FailedHandshake);
+        }
+        Ok(Err(error)) => tracing::debug!("TLS handshake was cut: {error}"),
         Err(_) => _ = connection.refuse(Refusal::SlowHandshake),
     }
 }

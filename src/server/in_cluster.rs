@@ -1,6 +1,7 @@
 //! The coordinator in Kubernetes. Each kind of caller has a port of its own, with its own proof of identity.
 
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,23 +13,24 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::access::Access;
-use super::certificates::Certificates;
+use super::certificates::{Certificates, RootSources, server_name};
 use super::collisions::announce_collisions;
 use super::following::{Watcher, announce};
 use super::health::{self, Health};
 use super::http::Limits;
+use super::self_check::SelfCheck;
 use super::tasks::Tasks;
 use super::throttle::Throttles;
 use super::{Audience, Running, Store, grpc, hooks, http, memory, modules, open_keeper};
-use crate::cluster::authority::Authority;
 use crate::cluster::events::Events;
 use crate::cluster::index::{Index, SharedIndex};
 use crate::cluster::inject::Injector;
+use crate::cluster::istio::DEFAULT_ROOTS_CONFIG_MAP;
 use crate::cluster::istio::filters::Mesh;
 use crate::cluster::lease;
 use crate::cluster::plan::Coordinator;
 use crate::cluster::writer::Writer;
-use crate::cluster::{US, admission, cost, eviction};
+use crate::cluster::{US, admission, cost, eviction, probe};
 use crate::drain::fleet::Policy;
 use crate::envoy::ext_proc::Proxies;
 use crate::lifecycle;
@@ -36,10 +38,10 @@ use crate::lifecycle;
 /// The chart's Service has the same numbers.
 const PLAIN_PORT: u16 = 7071;
 const MESH_PORT: u16 = 7443;
-const WEBHOOK_PORT: u16 = 8443;
-const HEALTH_PORT: u16 = 9090;
+pub(crate) const WEBHOOK_PORT: u16 = 8443;
+pub(super) const HEALTH_PORT: u16 = 9090;
 /// How long every node's kube-proxy may take to learn that this pod is stopping.
-const LAME_DUCK: Duration = Duration::from_secs(3);
+pub(super) const LAME_DUCK: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Options {
@@ -63,25 +65,61 @@ pub struct IstioOptions {
     pub namespaces: Vec<String>,
 }
 
-pub async fn start(mut options: Options, policy: Policy) -> anyhow::Result<Running> {
+impl IstioOptions {
+    /// The namespaces that get the EnvoyFilters.
+    pub(super) fn filter_namespaces(&self) -> &[String] {
+        if self.namespaces.is_empty() { std::slice::from_ref(&self.root_namespace) } else { &self.namespaces }
+    }
+}
+
+/// What some clusters need to have different.
+#[derive(Clone, clap::Args)]
+#[group(skip)]
+pub(crate) struct Platform {
+    /// The port of this pod that the Service's port 8443 leads to
+    #[arg(long, value_name = "PORT", default_value_t = WEBHOOK_PORT)]
+    webhook_port: u16,
+    /// Add this pull secret to each pod that gets the hook; repeat the flag for several
+    #[arg(long, value_name = "NAME")]
+    hook_pull_secret: Vec<String>,
+    /// The ConfigMap in which istiod publishes the mesh's root certificates
+    #[arg(long, value_name = "NAME", default_value = DEFAULT_ROOTS_CONFIG_MAP)]
+    istio_roots_config_map: String,
+    /// Also trust the mesh root certificates in this PEM file, which is read again every few seconds
+    #[arg(long, value_name = "FILE")]
+    istio_roots_file: Option<PathBuf>,
+}
+
+pub async fn start(options: Options, policy: Policy) -> anyhow::Result<Running> {
+    let platform = Platform {
+        webhook_port: WEBHOOK_PORT,
+        hook_pull_secret: Vec::new(),
+        istio_roots_config_map: DEFAULT_ROOTS_CONFIG_MAP.into(),
+        istio_roots_file: None,
+    };
+    start_on(platform, options, policy).await
+}
+
+pub(crate) async fn start_on(platform: Platform, mut options: Options, policy: Policy) -> anyhow::Result<Running> {
     let client =
         Client::try_default().await.context("there is no cluster to watch; give --file to run without Kubernetes")?;
-    let (namespace, (own, own_ip)) = (client.default_namespace().to_owned(), own_service(&client).await?);
-    let any: IpAddr = if own_ip.is_ipv6() { [0u16; 8].into() } else { [0u8; 4].into() };
-    let bind = async |port: u16| http::bind((any, port).into(), "port").await;
+    let (namespace, (own, own_ip)) = (client.default_namespace().to_owned(), own_service(&client, US).await?);
+    let bind = async |port: u16| bind_all(own_ip, port).await;
 
     let (mut tasks, health, closing) = (Tasks::default(), Health::default(), CancellationToken::new());
     ["certificates", "store", "watches", "listeners"].into_iter().for_each(|what| health.wait_for(what));
     let (listener, probes) = (bind(HEALTH_PORT).await?, health::router(health.clone()).into());
     tasks.spawn("health server", http::serve(listener, health.port(Limits::HEALTH), None, probes, Default::default()));
 
-    let authority = Authority::generate()?.settle(&client, &namespace).await?;
-    let server_name = format!("{US}.{namespace}.svc");
-    let mut certificates =
-        Certificates::new(client.clone(), authority.clone(), server_name.clone(), options.istio.clone())?;
+    let roots = options.istio.as_ref().map(|istio| RootSources {
+        root_namespace: istio.root_namespace.clone(),
+        config_map: platform.istio_roots_config_map,
+        file: platform.istio_roots_file,
+    });
+    let certificates = Certificates::start(client.clone(), US, roots).await?;
+    let (authority, server_name) = (certificates.authority.clone(), server_name(US, &client));
     let (open_tls, mesh_tls, meshed) =
         (certificates.open.subscribe(), certificates.mesh.subscribe(), certificates.meshed.subscribe());
-    certificates.refresh().await?;
     tasks.spawn("certificates", certificates.run());
     health.done("certificates");
 
@@ -115,14 +153,22 @@ pub async fn start(mut options: Options, policy: Policy) -> anyhow::Result<Runni
         hook_pull_policy,
         metrics: health.modules.clone(),
     };
-    let webhooks = modules::start(&options.lifecycle, &context, &leadership, &mut tasks).await?.merge(evictions);
+    let (webhooks, _) = modules::start(&options.lifecycle, &context, &leadership, &mut tasks).await?;
     health.done("watches");
 
-    let namespaces = options
-        .istio
-        .map(|istio| if istio.namespaces.is_empty() { vec![istio.root_namespace] } else { istio.namespaces });
+    let mesh_port = health.port(Limits::MESH);
+    let self_check = SelfCheck {
+        client: client.clone(),
+        index: index.clone(),
+        keeper: keeper.clone(),
+        istio: options.istio.clone(),
+        has_roots: meshed.clone(),
+        handshakes: mesh_port.handshake_results(),
+    };
+    tasks.spawn("self-check", self_check.run(health.modules.clone()));
+
     let mesh = Mesh {
-        namespaces: namespaces.unwrap_or_default(),
+        namespaces: options.istio.as_ref().map(|istio| istio.filter_namespaces().to_vec()).unwrap_or_default(),
         replicas: format!("{US}-replicas.{namespace}.svc.{}.", options.cluster_domain),
         cache: policy.cache,
         coordinator: (own_ip, MESH_PORT).into(),
@@ -152,33 +198,47 @@ pub async fn start(mut options: Options, policy: Policy) -> anyhow::Result<Runni
     let access = || Access::rbac(client.clone(), keeper.clone(), &throttles);
     let api = grpc(&keeper, &[Audience::Operators(&access())]).await?;
     let open = webhooks
-        .merge(admission::router(index.clone(), injector))
+        .merge(evictions)
+        .merge(probe::router("coordinator".into()))
+        .merge(admission::router_with(index.clone(), injector, platform.hook_pull_secret))
         .merge(hooks::router(client.clone(), index, keeper.clone(), &throttles))
         .fallback_service(grpc(&keeper, &[Audience::Operators(&access())]).await?.router);
     let proxies = async |kind| grpc(&keeper, &[Audience::Proxies(kind)]).await;
     let local = http::bind(options.api, "--listen").await?;
     let address = local.local_addr()?;
     let mut listeners = vec![
-        ("webhook server", bind(WEBHOOK_PORT).await?, Limits::WEBHOOK, Some(open_tls), open.into()),
-        ("mesh server", bind(MESH_PORT).await?, Limits::MESH, Some(mesh_tls), proxies(Proxies::Mesh).await?),
-        ("API server", local, Limits::API, None, api),
+        (
+            "webhook server",
+            bind(platform.webhook_port).await?,
+            health.port(Limits::WEBHOOK),
+            Some(open_tls),
+            open.into(),
+        ),
+        ("mesh server", bind(MESH_PORT).await?, mesh_port, Some(mesh_tls), proxies(Proxies::Mesh).await?),
+        ("API server", local, health.port(Limits::API), None, api),
     ];
     if options.plain_envoy {
         let site = proxies(Proxies::Plain).await?;
-        listeners.push(("xDS server", bind(PLAIN_PORT).await?, Limits::PLAIN_ENVOY, None, site));
+        listeners.push(("xDS server", bind(PLAIN_PORT).await?, health.port(Limits::PLAIN_ENVOY), None, site));
     }
-    for (name, listener, limits, tls, site) in listeners {
-        tasks.spawn(name, http::serve(listener, health.port(limits), tls, site, closing.clone()));
+    for (name, listener, port, tls, site) in listeners {
+        tasks.spawn(name, http::serve(listener, port, tls, site, closing.clone()));
     }
     health.done("listeners");
     tracing::info!("serving");
     Ok(Running { keeper, address, tasks, closing, lame_duck: LAME_DUCK })
 }
 
-async fn own_service(client: &Client) -> anyhow::Result<(Service, IpAddr)> {
-    let own = Api::<Service>::default_namespaced(client.clone()).get(US).await.with_context(|| {
+/// Listens on every address of the family of `like`.
+pub(super) async fn bind_all(like: IpAddr, port: u16) -> anyhow::Result<tokio::net::TcpListener> {
+    let any: IpAddr = if like.is_ipv6() { [0u16; 8].into() } else { [0u8; 4].into() };
+    http::bind((any, port).into(), "port").await
+}
+
+pub(super) async fn own_service(client: &Client, name: &str) -> anyhow::Result<(Service, IpAddr)> {
+    let own = Api::<Service>::default_namespaced(client.clone()).get(name).await.with_context(|| {
         format!(
-            "Service {}/{US}; install the Helm chart, or give --file to run without Kubernetes",
+            "Service {}/{name}; install the Helm chart, or give --file to run without Kubernetes",
             client.default_namespace()
         )
     })?;

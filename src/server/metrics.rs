@@ -1,5 +1,7 @@
 //! Prometheus metrics, read off the fleet at each scrape.
 
+mod by_service;
+
 use std::collections::HashSet;
 use std::sync::atomic::AtomicU64;
 
@@ -9,6 +11,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+use self::by_service::ByService;
 use crate::drain::faults::{Fault, FaultKind};
 use crate::drain::fleet::Fleet;
 use crate::drain::model::Name;
@@ -37,6 +40,13 @@ pub fn render(keeper: Option<&Keeper>, modules: &Registry) -> String {
     );
     let mut text = String::new();
     encode_registry(&mut text, modules).and_then(|()| encode(&mut text, &metrics.0)).expect("a String takes any text");
+    text
+}
+
+/// For a process that has no fleet.
+pub fn render_only(registry: &Registry) -> String {
+    let mut text = String::new();
+    encode(&mut text, registry).expect("a String takes any text");
     text
 }
 
@@ -130,28 +140,18 @@ impl Metrics {
         let names: Vec<Name> =
             keeper.read(|fleet, _| fleet.services().map(|service| service.spec.name.clone()).collect());
         let (mut live, mut unprotected) = (0, HashSet::new());
-        let by_service = Family::<[(&str, String); 3], Gauge>::default();
+        let by_service = ByService::register(&mut self.0);
         for name in &names {
-            keeper.read(|fleet, _| {
+            keeper.read(|fleet, now| {
                 let Some(service) = fleet.service(name) else { return };
-                for draining in [false, true] {
-                    let pods = fleet.members(service).filter(|pod| pod.is_leaving(name) == draining);
-                    let sessions: usize = pods.map(|pod| service.table.count(&pod.spec().uid)).sum();
-                    let labels = [
-                        ("namespace", label_value(&name.namespace)),
-                        ("service", label_value(&name.name)),
-                        ("draining", draining.to_string()),
-                    ];
-                    by_service.get_or_create(&labels).set(sessions as i64);
-                    live += sessions as u64;
-                }
+                by_service.read(fleet, service, now);
+                live += fleet.members(service).map(|pod| service.table.count(&pod.spec().uid) as u64).sum::<u64>();
                 unprotected.extend(
                     fleet.members(service).filter(|pod| pod.is_unprotected()).map(|pod| pod.spec().uid.clone()),
                 );
             });
         }
         self.gauge("sessions_live", "Live sessions", live);
-        self.0.register("sessions_by_service", "Live sessions, by the Service through which they began", by_service);
         self.gauge("services", "Services that drainkeeper looks after", names.len() as u64);
         self.gauge("pods_unprotected", "Pods of a labelled Service that have no hook", unprotected.len() as u64);
     }
@@ -191,9 +191,4 @@ impl Metrics {
         }
         self.0.register(name, help, family);
     }
-}
-
-/// The encoder writes a label's value as it is, and a services file may name a service with any text.
-fn label_value(text: &str) -> String {
-    text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
 }

@@ -12,12 +12,14 @@ mod hook_tokens;
 mod hooks;
 mod http;
 pub mod in_cluster;
+pub(crate) mod lifecycle;
 mod lookup;
 mod memory;
 mod metrics;
 #[cfg(test)]
 mod mock_reviews;
 mod modules;
+mod self_check;
 mod sparingly;
 pub mod standalone;
 pub mod tasks;

@@ -1,4 +1,4 @@
-//! Runs the lifecycle modules, so that the failure of one does not end the process and its routing.
+//! Runs the lifecycle modules, so that the failure of one ends neither the process nor another module.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -16,17 +16,18 @@ use crate::lifecycle::{self, Work};
 
 const RESTART_AFTER: Duration = Duration::from_secs(5);
 
-/// Starts the modules that are enabled, and returns their webhooks.
+/// Starts the modules that are enabled, and returns their webhooks and their names.
 pub async fn start(
     options: &lifecycle::Options,
     context: &lifecycle::Context,
     leadership: &Leadership,
     tasks: &mut Tasks,
-) -> anyhow::Result<Router> {
+) -> anyhow::Result<(Router, Vec<&'static str>)> {
     let failures = Family::<Vec<(&str, &str)>, Counter>::default();
     context.metrics.lock().register("module_failures", "Tasks of a lifecycle module that failed", failures.clone());
-    let mut webhooks = Router::new();
+    let (mut webhooks, mut names) = (Router::new(), Vec::new());
     for module in tasks.during(lifecycle::start(options, context)).await?? {
+        names.push(module.name);
         webhooks = webhooks.merge(module.webhooks);
         let failures = failures.get_or_create(&vec![("module", module.name)]).clone();
         let supervisor = Supervisor { module: module.name, failures, restart_after: RESTART_AFTER };
@@ -38,7 +39,7 @@ pub async fn start(
             tasks.spawn(module.name, leadership.clone().run(term));
         }
     }
-    Ok(webhooks)
+    Ok((webhooks, names))
 }
 
 type Controller = Arc<dyn Fn() -> Work + Send + Sync>;

@@ -14,7 +14,7 @@ use crate::support::{pause, until};
 pub struct Scene {
     pub workload: Workload,
     pub pod: String,
-    sessions: Vec<Session>,
+    pub sessions: Vec<Session>,
     traffic: Traffic,
     stream: Stream,
 }

@@ -1,7 +1,8 @@
 //! Runs on both clusters, one test at a time: these take the time, or disturb the whole cluster.
 
 pub mod faults;
-mod listeners;
+mod install;
+pub mod listeners;
 mod promptness;
 mod single;
 mod uninstall;

@@ -4,7 +4,7 @@ use tokio::process::Command;
 
 use super::listeners::listener_changes;
 use crate::kube::workload::Spec;
-use crate::kube::{drainkeeper, event, list, meshed, try_run};
+use crate::kube::{CHART, drainkeeper, event, list, meshed, try_run};
 use crate::support::sessions::{Kind, Session, Traffic};
 use crate::support::{pause, until};
 
@@ -12,7 +12,7 @@ const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 
 #[tokio::test]
 #[ignore = "needs a cluster; `make test` runs it"]
-async fn uninstalling_names_the_drains_that_it_cuts_and_leaves_nothing_and_pods_still_end() {
+async fn uninstalling_names_the_drains_that_it_cuts_and_leaves_nothing_and_a_new_install_works_at_once() {
     let workload = Spec::new("uninstall").replicas(2).set("mirror", "true").set("idle-timeout", "8s").deploy().await;
     let drained = workload.ready_pods(2).await.remove(0).name;
     drainkeeper(&format!("drain {drained}")).await;
@@ -61,4 +61,10 @@ async fn uninstalling_names_the_drains_that_it_cuts_and_leaves_nothing_and_pods_
     workload.gone(&pods[0].name, 40).await;
     assert!(workload.noted(&pods[0].name, "exit").is_some());
     event(&workload.namespace, &pods[0].name, "FailedPreStopHook").await;
+
+    try_run("helm", &format!("install drainkeeper {CHART} -n drainkeeper --wait --set startup.enabled=true"))
+        .await
+        .unwrap();
+    super::install::assert_admitted().await;
+    try_run("helm", "uninstall drainkeeper -n drainkeeper --wait").await.unwrap();
 }

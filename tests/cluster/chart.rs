@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use crate::kube::{own_pods, text, try_run};
+use crate::kube::workload::Spec;
+use crate::kube::{metrics_pages, own_pods, text, try_run};
 use crate::support::client::Client;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -21,6 +22,8 @@ async fn it_renders_the_same_twice_and_refuses_bad_values() {
         "".into(),
         format!("-f {ROOT}/tests/lab/values.yaml {MONITORED} --set persistence.enabled=true,settle=90"),
         "--set ha.enabled=false,istio.enabled=false,maxDrainCeiling=1h30m".into(),
+        // What `helm upgrade --reuse-values` gives the chart after the previous version.
+        "--set webhook.port=null,webhook.wait=null,webhook.imagePullSecrets=null,istio.roots=null,lifecycle=null,jobs.enabled=true".into(),
         "--set valkey.url=rediss://db,valkey.caSecret=ca,valkey.passwordSecret=pw".into(),
     ] {
         let first = render(&flags).await.unwrap();
@@ -33,6 +36,7 @@ async fn it_renders_the_same_twice_and_refuses_bad_values() {
     for (bad, field) in [
         ("ha.enable=true", "enable"),
         ("settle=soon", "settle"),
+        ("webhook.port=9090", "port"),
         ("maxSessions=0", "maxSessions"),
         ("nodeGate.daemonSets={cni}", "daemonSets"),
     ] {
@@ -117,11 +121,55 @@ async fn every_alert_and_every_panel_is_a_valid_query_of_real_metrics() {
             .map(String::from)
             .collect()
     };
-    let address = format!("{}:9090", text(&own_pods("coordinator").await[0]["status"]["podIP"]));
-    let page = Client::new(None, address, "drainkeeper").get("/metrics").await.body;
+    let _has_metrics_by_service = Spec::new("alerts").replicas(0).create().await;
+    let page = [metrics_pages("coordinator").await, metrics_pages("lifecycle").await].concat().concat();
     let (queried, served) = (
         names(&rules.to_string()),
         names(&page.lines().filter(|line| !line.starts_with('#')).collect::<Vec<_>>().join("\n")),
     );
     assert!(queried.len() > 15 && queried.is_subset(&served), "{:?}", queried.difference(&served));
+}
+
+#[tokio::test]
+#[ignore = "needs the lab's Helm; `make test` runs it"]
+async fn it_renders_what_each_provider_asks_for() {
+    let on = async |platform: &str| {
+        render(&format!("-f {ROOT}/deploy/helm/drainkeeper/platforms/{platform}.yaml")).await.unwrap()
+    };
+    assert!(on("eks").await.contains("containerPort: 10250") && on("gke").await.contains("- ports: [{ port: 10250 }"));
+    assert!(on("aks").await.contains("--istio-root-namespace=aks-istio-system"));
+
+    let single = "--set ha.enabled=false,persistence.enabled=true";
+    let names_a_user = |rendered: String| rendered.contains("runAsUser") || rendered.contains("fsGroup");
+    for flags in ["", single] {
+        assert!(names_a_user(render(flags).await.unwrap()));
+        assert!(!names_a_user(render(&format!("{flags} --api-versions security.openshift.io/v1")).await.unwrap()));
+    }
+    assert!(!names_a_user(on("openshift").await));
+
+    let objects: Vec<Value> =
+        serde_saphyr::from_multiple(&render(&format!("-f {ROOT}/tests/lab/values.yaml")).await.unwrap()).unwrap();
+    for configuration in objects.iter().filter(|object| object["kind"] == "MutatingWebhookConfiguration") {
+        assert_eq!(configuration["metadata"]["annotations"]["admissions.enforcer/disabled"], "true");
+        let others = ["probe.drainkeeper.io", "nodes.drainkeeper.io"];
+        for webhook in
+            configuration["webhooks"].as_array().unwrap().iter().filter(|it| !others.contains(&&*text(&it["name"])))
+        {
+            assert!(webhook["namespaceSelector"].to_string().contains("kubernetes.azure.com/managedby"), "{webhook}");
+        }
+    }
+    assert!(render("").await.unwrap().contains("prometheus.io/scrape"));
+    assert!(!render(MONITORED).await.unwrap().contains("prometheus.io/scrape"));
+}
+
+/// Argo CD renders the chart with no cluster and as an install, and runs a `post-upgrade` hook after each sync.
+#[tokio::test]
+#[ignore = "needs the lab's Helm; `make test` runs it"]
+async fn a_module_that_is_off_is_cleaned_up_without_a_look_at_the_cluster() {
+    let objects: Vec<Value> =
+        serde_saphyr::from_multiple(&render("--set restartGuard.enabled=true").await.unwrap()).unwrap();
+    let job =
+        objects.iter().find(|it| it["kind"] == "Job" && it["metadata"]["name"] == "drainkeeper-switch-off").unwrap();
+    assert_eq!(job["metadata"]["annotations"]["helm.sh/hook"], "post-upgrade,post-rollback");
+    assert_eq!(job["spec"]["template"]["spec"]["containers"][0]["args"], json!(["uninstall", "--only=node-gate"]));
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 
 use crate::kube::workload::Spec;
-use crate::kube::{apply, event, text};
+use crate::kube::{apply, doctor, event, kubectl, text};
 use crate::support::sessions::{Kind, Session};
 use crate::support::{DRAINKEEPER, until};
 
@@ -68,4 +68,55 @@ async fn doctor_passes_a_sound_service_and_fails_a_broken_one_and_status_says_wh
         (examine().await == expected).then_some(())
     };
     until("doctor to find the four faults", 30, all_found).await;
+
+    workload.kubectl("annotate --overwrite service chat drainkeeper.io/session=header:x-session-id").await;
+    workload.kubectl("annotate deployment chat drainkeeper.io/accept=rollout-stalls").await;
+    for finding in doctor::expect(namespace, &["never-asks", "quota-exhausted"]).await {
+        let fix = text(&finding["fix"]);
+        let (object, spec) = match fix.strip_prefix("add the egress rule ") {
+            Some(rule) => {
+                ("networkpolicy/closed", json!({ "egress": [serde_saphyr::from_str::<Value>(rule).unwrap()] }))
+            }
+            None => ("quota/tight", json!({ "hard": { "pods": fix.rsplit(' ').next() } })),
+        };
+        workload.kubectl(&format!("patch {object} --type merge -p {}", json!({ "spec": spec }))).await;
+    }
+    doctor::expect(namespace, &[]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs a cluster; `make test` runs it"]
+async fn the_commands_that_doctor_prints_clear_a_stateful_sets_findings_and_an_unpulled_hook_is_found() {
+    let mut spec = Spec::new("fixes");
+    spec.kind = "StatefulSet";
+    let workload = spec.deploy().await;
+    let (namespace, first) = (&workload.namespace, workload.only_pod().await);
+    let token = json!({ "serviceAccountToken": { "path": "token", "expirationSeconds": 3600 } });
+    let volume = json!({ "name": "azure-identity-token", "projected": { "sources": [token] } });
+    let patch = json!({ "spec": { "template": { "spec": { "volumes": [volume] } } } });
+    workload.kubectl(&format!("patch statefulset chat -p {patch}")).await;
+    let is_replaced =
+        async || (workload.only_pod().await.json["metadata"]["uid"] != first.json["metadata"]["uid"]).then_some(());
+    until("the pod with the token", 90, is_replaced).await;
+
+    for (checks, fixed) in
+        [(&["rollout-stalls", "token-expires"][..], "token-expires"), (&["rollout-stalls"], "rollout-stalls")]
+    {
+        let findings = doctor::expect(namespace, checks).await;
+        let fix = text(&findings.iter().find(|finding| finding["check"] == fixed).unwrap()["fix"]);
+        kubectl(fix.rsplit_once("kubectl ").unwrap().1).await;
+    }
+    doctor::expect(namespace, &[]).await;
+
+    // The lab has no registry, so this pod names a missing image itself. Its first label keeps the webhook from it.
+    let containers = |name: &str| json!([{ "name": name, "image": "private:1", "imagePullPolicy": "Never" }]);
+    let mut pod = workload.object(
+        "v1",
+        "Pod",
+        "unpulled",
+        json!({ "initContainers": containers("drainkeeper-init"), "containers": containers("app") }),
+    );
+    pod["metadata"]["labels"] = json!({ "app.kubernetes.io/name": "drainkeeper", "app": "chat" });
+    apply(&[pod]).await;
+    doctor::expect(namespace, &["hook-image", "no-hook"]).await;
 }

@@ -185,6 +185,11 @@ async fn the_coordinator_has_no_more_rights_than_it_needs() {
         "create pods -A",
         "list configmaps -A",
         "patch envoyfilters.networking.istio.io/other -A",
+        // The lifecycle modules have these.
+        "patch nodes",
+        "patch replicasets -A",
+        "create pods --subresource portforward -A",
+        "get secrets/drainkeeper-lifecycle-authority -n drainkeeper",
     ] {
         let asked =
             try_run("kubectl", &format!("auth can-i {denied} --as system:serviceaccount:drainkeeper:drainkeeper"))
@@ -192,4 +197,10 @@ async fn the_coordinator_has_no_more_rights_than_it_needs() {
         assert!(asked.is_err(), "it may {denied}");
     }
     assert_eq!(kubectl("auth can-i watch pods -A --as system:serviceaccount:drainkeeper:drainkeeper").await, "yes\n");
+
+    let as_modules = "--as system:serviceaccount:drainkeeper:drainkeeper-lifecycle";
+    assert_eq!(kubectl(&format!("auth can-i patch replicasets -A {as_modules}")).await, "yes\n");
+    for denied in ["get secrets/drainkeeper-authority -n drainkeeper", "patch services -A"] {
+        assert!(try_run("kubectl", &format!("auth can-i {denied} {as_modules}")).await.is_err(), "they may {denied}");
+    }
 }

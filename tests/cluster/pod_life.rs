@@ -3,8 +3,9 @@
 use futures::future::join_all;
 use serde_json::json;
 
+use crate::kube::firewall::Firewall;
 use crate::kube::workload::{Spec, Workload};
-use crate::kube::{event, feed, meshed, millis, minicluster, own_node};
+use crate::kube::{event, feed, meshed, millis, minicluster, own_node, text};
 use crate::support::sessions::{Kind, Session, Traffic};
 use crate::support::streams::{Stream, StreamKind};
 use crate::support::{pause, until};
@@ -184,4 +185,16 @@ async fn a_crash_looping_pod_deletes_promptly() {
     };
     let (control, kept) = tokio::join!(time(spec.control()), time(spec.clone()));
     println!("gone in {kept} ms, and in {control} ms without drainkeeper; meshed: {}", meshed().await);
+}
+
+#[tokio::test]
+#[ignore = "needs a cluster; `make test` runs it"]
+async fn a_hook_that_reaches_no_coordinator_lets_go_and_an_event_says_why() {
+    let workload = Spec::new("gave-up").set("idle-timeout", "3s").deploy().await;
+    let pod = workload.only_pod().await;
+    let _wall = Firewall::refuse(&text(&pod.json["spec"]["nodeName"]), &pod.ip, 8443).await;
+    workload.delete(&pod.name).await;
+    let note = event(&workload.namespace, &pod.name, "HookGaveUp").await;
+    println!("{note}");
+    assert!(note.contains("no request for 3s, and no coordinator answers") && note.contains("refused"), "{note}");
 }

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
+use crate::kube::doctor::expect_sample;
 use crate::kube::workload::Spec;
 use crate::kube::{drainkeeper, drainkeeper_json, kubectl, millis, text, try_run};
 use crate::support::DRAINKEEPER;
@@ -72,4 +73,19 @@ async fn preview_foretells_a_drain_and_starts_none() {
     for (object, error) in [("node/nowhere", "not found"), ("statefulset/chat", "write node/NAME or deployment/NAME")] {
         assert!(try_run(DRAINKEEPER, &format!("preview {object}")).await.unwrap_err().contains(error));
     }
+}
+
+#[tokio::test]
+#[ignore = "needs a cluster; `make test` runs it"]
+async fn the_metrics_say_which_service_has_sessions_on_a_draining_pod_and_which_lost_them() {
+    let workload = Spec::new("which").deploy().await;
+    let pod = Session::open_many(&workload.client, Kind::Header, 3).await.remove(0).pod;
+    let service = format!("namespace=\"{}\",service=\"chat\"", workload.namespace);
+    expect_sample(&format!("sessions_by_service{{{service},draining=\"false\"}} 3")).await;
+    drainkeeper(&format!("drain {pod}")).await;
+    expect_sample(&format!("sessions_by_service{{{service},draining=\"true\"}} 3")).await;
+    expect_sample(&format!("drains_active_by_service{{{service}}} 1")).await;
+    drainkeeper(&format!("release {pod}")).await;
+    expect_sample(&format!("sessions_lost_by_service_total{{{service}}} 3")).await;
+    expect_sample(&format!("drains_active_by_service{{{service}}} 0")).await;
 }

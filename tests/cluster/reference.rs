@@ -1,9 +1,9 @@
-//! The docs list the metrics that a coordinator with every module serves, and no other.
+//! The docs list the metrics that the coordinator and the lifecycle modules serve, and no other.
 
 use std::collections::BTreeSet;
 
-use crate::kube::{own_pods, text};
-use crate::support::client::Client;
+use crate::kube::metrics_pages;
+use crate::kube::workload::Spec;
 
 /// A page names a metric in full, or in the first column of a table whose header has the prefix.
 fn metrics_on(page: &str) -> Vec<String> {
@@ -28,8 +28,8 @@ fn metrics_on(page: &str) -> Vec<String> {
 #[tokio::test]
 #[ignore = "needs a cluster; `make test` runs it"]
 async fn the_docs_list_the_real_metrics() {
-    let address = format!("{}:9090", text(&own_pods("coordinator").await[0]["status"]["podIP"]));
-    let page = Client::new(None, address, "drainkeeper").get("/metrics").await.body;
+    let _has_metrics_by_service = Spec::new("metrics").replicas(0).create().await;
+    let page = [metrics_pages("coordinator").await, metrics_pages("lifecycle").await].concat().concat();
     let types = page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
     let served: BTreeSet<String> =
         types.map(|(name, kind)| format!("{name}{}", if kind == "counter" { "_total" } else { "" })).collect();

@@ -48,3 +48,18 @@ async fn plain_text_is_served_beyond_loopback_only_on_request() {
     assert!(serve(&[]).await.contains("give --insecure-plaintext"));
     assert!(serve(&["--insecure-plaintext"]).await.contains("cannot listen on 192.0.2.1:7070"));
 }
+
+#[tokio::test]
+async fn a_proxy_that_rejects_its_configuration_is_a_fault_and_fails_doctor() {
+    let rig = Rig::start(BY_HEADER, 1).await;
+    rig.cli(&["doctor"]).await;
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let file = std::fs::read_to_string(rig.path("services.yaml")).unwrap();
+    let second =
+        format!("  - {{ name: other, listen: \"{}\", session: none, endpoints: [] }}\n", taken.local_addr().unwrap());
+    std::fs::write(rig.path("draft"), file + &second).unwrap();
+    std::fs::rename(rig.path("draft"), rig.path("services.yaml")).unwrap();
+    rig.wait_for_fault(0, "config_rejected", true).await;
+    let printed = rig.command(&["doctor"]).output().await.unwrap();
+    assert!(!printed.status.success() && String::from_utf8_lossy(&printed.stdout).contains("Error [config-rejected]"));
+}

@@ -1,7 +1,10 @@
 //! What only an Istio mesh has.
 
 mod canary;
+mod endpoints;
 mod releases;
+mod revision;
 mod routes;
+mod silent;
 mod tenants;
 mod unready;

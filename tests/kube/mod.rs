@@ -1,5 +1,7 @@
 //! What the tests on a cluster share. `tests/lab/setup` has installed drainkeeper and a proxy to call through.
 
+pub mod doctor;
+pub mod firewall;
 pub mod timeline;
 pub mod workload;
 
@@ -12,6 +14,8 @@ use tokio::sync::{Mutex, OnceCell};
 
 use crate::support::client::Client;
 use crate::support::{DRAINKEEPER, output, until};
+
+pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/helm/drainkeeper");
 
 pub async fn try_run(program: &str, line: &str) -> Result<String, String> {
     output(Command::new(program).args(line.split_whitespace())).await
@@ -154,13 +158,19 @@ pub async fn metrics_pages(component: &str) -> Vec<String> {
 
 /// Changes the chart's values, and waits until only the new replicas run.
 pub async fn upgrade(flags: &str) {
-    let chart = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/helm/drainkeeper");
+    helm_upgrade(flags).await.unwrap();
+    old_pods_gone().await;
+}
+
+pub async fn helm_upgrade(flags: &str) -> Result<String, String> {
     try_run(
         "helm",
-        &format!("upgrade drainkeeper {chart} -n drainkeeper --reuse-values --force-conflicts --wait {flags}"),
+        &format!("upgrade drainkeeper {CHART} -n drainkeeper --reuse-values --force-conflicts --wait {flags}"),
     )
     .await
-    .unwrap();
+}
+
+pub async fn old_pods_gone() {
     let all_stay = async || {
         let pods = list("/api/v1/namespaces/drainkeeper/pods").await;
         pods.iter().all(|pod| pod["metadata"]["deletionTimestamp"].is_null()).then_some(())

@@ -4,6 +4,7 @@ image:
   repository: drainkeeper
   tag: dev
   pullPolicy: IfNotPresent
+# For the chart's own pods. webhook.imagePullSecrets is for protected pods.
 imagePullSecrets: []
 
 # The longest that any drain may last, even if a Service's max-drain is longer.
@@ -39,9 +40,10 @@ valkey:
   caSecret: ""
   # The image of the chart's own Valkey. The cluster must be able to pull it, or no replica becomes ready.
   image:
-    repository: valkey/valkey
+    repository: docker.io/valkey/valkey
     tag: "8.1"
     pullPolicy: IfNotPresent
+  # On OpenShift, which assigns users and groups itself, each 999 here is left out.
   podSecurityContext: { runAsUser: 999, runAsGroup: 999, fsGroup: 999 }
   # If you set limits.memory, Valkey counts as full at half of it, so that it is not killed.
   resources:
@@ -68,6 +70,14 @@ istio:
   # The namespaces whose sidecars and gateways keep sessions on their pods. When empty, all namespaces do.
   # Adding or removing a namespace cuts the long-lived streams through its proxies, once.
   namespaces: []
+  # Where the root certificates are that the proxies' own certificates chain to. Those of both places are trusted.
+  roots:
+    # Istio's global.trustBundleName.
+    configMap: istio-ca-root-cert
+    # A volume that has more roots, in PEM, as the file below. For SPIRE, or for a ClusterTrustBundle:
+    #   projected: { sources: [{ clusterTrustBundle: { name: "istio.io:istiod-ca:root-cert", path: root-cert.pem } }] }
+    volume: {}
+    file: root-cert.pem
 
 plainEnvoy:
   # When true, the coordinator serves xDS and ext_proc on port 7071. It does so in plain text, to any caller that
@@ -75,6 +85,14 @@ plainEnvoy:
   enabled: false
 
 webhook:
+  # The port on which drainkeeper's pods answer the API server and the hooks. A private GKE cluster needs 10250.
+  port: 8443
+  # When true, an install, an upgrade or a rollback ends only once new pods get every enabled webhook. A Job checks that,
+  # with or without --wait. Turn it off to install on a cluster that has no nodes yet.
+  wait: true
+  # Secrets, such as { name: registry }, that are added to each pod that gets the hook, so that it can pull the image
+  # above. Each protected namespace needs its own copy.
+  imagePullSecrets: []
   # Pods in these namespaces never get the hook.
   excludedNamespaces: [kube-system]
   # The setting drainkeeper.io/outlast-evictions applies to evictions that these users request, and to those of any user
@@ -106,7 +124,11 @@ nodeSelector: {}
 tolerations: []
 podAnnotations: {}
 
-# The lifecycle modules. Each is off until you enable it, and its RBAC rules are added only then.
+# The lifecycle modules. Each is off until you enable it, and has its rights only then. They run in a Deployment of their
+# own, to which priorityClassName, nodeSelector, tolerations and podAnnotations apply too.
+lifecycle:
+  # For that Deployment and the chart's Jobs. When empty, they get `resources` as it is written above.
+  resources: {}
 jobs:
   # Ends a pod's sidecars when its work has ended, in pods and namespaces labelled drainkeeper.io/finish-sidecars.
   enabled: false

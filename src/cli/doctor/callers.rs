@@ -10,7 +10,6 @@ use serde_json::Value;
 use super::Severity::{Error, Note, Warning};
 use super::survey::{Survey, containers, items, name_of, text};
 use super::{Check, Findings, some_of};
-use crate::cluster::istio::DEFAULT_ROOT_NAMESPACE;
 use crate::cluster::istio::proxyless::{self, Risk};
 use crate::cluster::istio::rules::{Balancing, Resolver, Rule};
 use crate::cluster::service::ServiceInfo;
@@ -20,7 +19,8 @@ use crate::server::proto::Service;
 pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
     let name = Name::new(&service.namespace, &service.name);
     let object = format!("Service {name}");
-    if service.requests == 0 && service.sessions == 0 && !service.pods.is_empty() {
+    let is_called: bool = survey.proxies.values().flatten().any(|proxy| proxy.calls.contains_key(&name));
+    if service.requests == 0 && service.sessions == 0 && !service.pods.is_empty() && !is_called {
         let fix = "if it has had HTTP traffic, its callers are outside the mesh: give them sidecars, or put a gateway in front";
         findings.add(Note, Check::NeverAsks, &object, "No proxy has asked about it since this replica started", fix);
     }
@@ -37,7 +37,7 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
             Check::NeverAsks,
             &object,
             &format!("It is a {kind}, and callers from outside the cluster pass no proxy"),
-            through_gateway,
+            &format!("make it a ClusterIP Service, and {through_gateway}"),
         );
     }
     for ingress in
@@ -57,7 +57,7 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
     }
     let is_ambient = |pod: &&Value| pod["metadata"]["annotations"]["ambient.istio.io/redirection"] == "enabled";
     if survey.pods_of(service).any(|pod| is_ambient(&pod)) {
-        let problem = "Its pods are in ambient mode, where no waypoint can be made to ask and nothing is pinned";
+        let problem = "Its pods are in ambient mode, where drainkeeper pins nothing";
         findings.add(Error, Check::IstioMode, &object, problem, "give it and its callers sidecars");
     }
 
@@ -88,10 +88,13 @@ fn proxyless_callers(survey: &Survey, service: &ServiceInfo, findings: &mut Find
     };
     let pods: BTreeSet<Name> = survey.all("pods").filter(is_proxyless).map(name_of).collect();
     if let Some(risk) = Risk::of(service, &pods) {
-        let explained = risk.explain(service, &pods);
-        let (problem, fix) = explained.rsplit_once("; ").unwrap_or_default();
         let severity = if risk.withholds_label() { Error } else { Warning };
-        findings.add(severity, Check::IstioMode, &format!("Service {}", service.name), problem, fix);
+        findings.add_explained(
+            severity,
+            Check::IstioMode,
+            &format!("Service {}", service.name),
+            &risk.explain(service, &pods),
+        );
     }
 }
 
@@ -104,8 +107,7 @@ fn callers_own_rules(survey: &Survey, service: &Service, info: &ServiceInfo, fin
         Some((name, rule.created_at(created.unwrap_or_default().into())))
     };
     let rules: Vec<(Name, Rule)> = survey.all("destinationrules").filter_map(read).collect();
-    let domain = survey.flag("cluster-domain").next().unwrap_or("cluster.local");
-    let root = survey.flag("istio-root-namespace").next().unwrap_or(DEFAULT_ROOT_NAMESPACE);
+    let (domain, root) = (survey.cluster_domain(), survey.root_namespace());
     let resolver = Resolver::new(&info.name, domain, root, rules.iter().map(|(_, rule)| rule));
     let ports: Vec<u16> = info.model_ports().iter().map(|port| port.number).collect();
     let ours = Balancing::of_service(&resolver, &ports);

@@ -1,25 +1,22 @@
 //! Checks that the Services of a group agree, and that each can reach the others' pods.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use serde_json::Value;
 
 use super::Severity::Error;
-use super::survey::{Survey, containers, has_proxy, items, map};
+use super::survey::{Survey, containers, has_proxy, items, map, name_of, settings_of};
 use super::{Check, Findings};
+use crate::cluster::istio::ztunnel_namespaces;
 use crate::cluster::selects;
 use crate::drain::model::Name;
 use crate::server::proto::Service;
 use crate::session::settings::Settings;
 
-fn settings(service: &Service) -> Settings {
-    Settings::try_from(BTreeMap::from_iter(service.settings.clone())).unwrap_or_default()
-}
-
 /// The Services that share the sessions of this one, and itself.
 pub fn group_of<'a>(survey: &'a Survey, service: &'a Service) -> impl Iterator<Item = &'a Service> {
-    let ours: Settings = settings(service);
-    let is_sibling = move |other: &Service| ours.group().is_some() && settings(other).group() == ours.group();
+    let ours: Settings = settings_of(service);
+    let is_sibling = move |other: &Service| ours.group().is_some() && settings_of(other).group() == ours.group();
     let in_namespace = survey.services.iter().filter(|other| other.namespace == service.namespace);
     in_namespace.filter(move |other| other.name == service.name || is_sibling(other))
 }
@@ -35,7 +32,11 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
 fn check_reach(survey: &Survey, service: &Service, findings: &mut Findings) {
     let object: String = format!("Service {}", Name::new(&service.namespace, &service.name));
     let lost: &str = "so a session breaks when a route sends it to another Service of its group";
-    if survey.all("pods").any(|pod| pod["metadata"]["labels"]["app"] == "ztunnel") {
+    let is_ztunnel = |pod: &Value| {
+        pod["metadata"]["labels"]["app"] == "ztunnel"
+            && ztunnel_namespaces(survey.root_namespace()).contains(&name_of(pod).namespace.as_str())
+    };
+    if survey.all("pods").any(is_ztunnel) {
         let problem: String =
             format!("ztunnel runs in this cluster and would misuse drainkeeper's WorkloadEntries, {lost}");
         findings.add(Error, Check::GroupUnreachable, &object, &problem, "release with a rolling update");
@@ -71,7 +72,7 @@ fn target_ports(services: &[&Value], pod: &Value) -> BTreeSet<u64> {
 fn check_agreement(survey: &Survey, service: &Service, findings: &mut Findings) {
     let Some(first) = group_of(survey, service).next().filter(|first| first.name != service.name) else { return };
     let object: String = format!("Service {}", Name::new(&service.namespace, &service.name));
-    if settings(first).schemes() != settings(service).schemes() {
+    if settings_of(first).schemes() != settings_of(service).schemes() {
         let problem: String = format!(
             "It shares its sessions with {}, whose session, minted-in or ended-by differs, so a request that a route \
              sends to one of them can miss its session",

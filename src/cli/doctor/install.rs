@@ -6,10 +6,13 @@ use std::ops::RangeInclusive;
 use serde_json::Value;
 
 use super::Severity::{Error, Note, Warning};
-use super::survey::{Survey, containers, has_proxy, items, map, name_of, text};
+use super::dry_run::DryRun;
+use super::survey::{Survey, containers, has_proxy, is_ready, items, map, name_of, text};
 use super::{Check, Findings, some_of};
-use crate::cluster::PREFIX;
 use crate::cluster::service::{is_labelled, read_settings};
+use crate::cluster::{LIFECYCLE, PREFIX};
+use crate::drain::faults::{Fault, FaultKind};
+use crate::drain::model::Name;
 
 /// Istio 1.N has Envoy 1.(N+8). An older one lacks what the filters use, and a newer one has not been tried.
 const ISTIO_MINORS: RangeInclusive<u32> = 28..=31;
@@ -32,15 +35,49 @@ pub fn check(survey: &Survey, findings: &mut Findings) {
             format!("Checks that need {} of the whole cluster were left out: {cause}", some_of(survey.unread.keys()));
         findings.add(Note, Check::NotChecked, "drainkeeper", &problem, "run doctor as someone who may list them");
     }
+    let unasked: Vec<(&Name, &String)> =
+        survey.proxies.iter().filter_map(|(pod, state)| Some((pod, state.as_ref().err()?))).collect();
+    if let Some((_, cause)) = unasked.first() {
+        let pods: String = some_of(unasked.iter().map(|(pod, _)| pod));
+        let problem: String = format!("The proxies of {pods} could not be asked what they call: {cause}");
+        findings.add(
+            Note,
+            Check::NotChecked,
+            "drainkeeper",
+            &problem,
+            "run doctor as someone who may port-forward to them",
+        );
+    }
+    faults(survey, findings);
     replicas(survey, findings);
+    modules(survey, findings);
     istio(survey, findings);
     labels(survey, findings);
 }
 
+/// What only the coordinator can know, and what doctor could not check by itself.
+fn faults(survey: &Survey, findings: &mut Findings) {
+    let has_dry_run: bool = survey.dry_runs.values().any(|run| *run == DryRun::NoHook);
+    for (kind, check, is_news) in [
+        (FaultKind::NoMeshRoots, Check::NoMeshRoots, true),
+        (FaultKind::HandshakesRefused, Check::HandshakesRefused, true),
+        (FaultKind::ConfigRejected, Check::ConfigRejected, true),
+        (FaultKind::NoFilters, Check::NoFilters, survey.unread.contains_key("envoyfilters")),
+        (FaultKind::WebhookUnreachable, Check::WebhookFails, !has_dry_run),
+    ] {
+        if is_news && survey.has_fault(kind) {
+            findings.add_explained(
+                Error,
+                check,
+                "drainkeeper",
+                &format!("The coordinator says that {}", Fault::from(kind)),
+            );
+        }
+    }
+}
+
 fn replicas(survey: &Survey, findings: &mut Findings) {
-    let is_ready =
-        |pod: &&Value| items(&pod["status"]["conditions"]).any(|it| it["type"] == "Ready" && it["status"] == "True");
-    let ready: Vec<&Value> = survey.coordinators().filter(is_ready).collect();
+    let ready: Vec<&Value> = survey.coordinators().filter(|pod| is_ready(pod)).collect();
     let nodes: BTreeSet<&str> = ready.iter().map(|pod| text(&pod["spec"]["nodeName"])).collect();
     let Some((first, node)) = ready.first().zip(nodes.first()).filter(|_| nodes.len() == 1) else { return };
     let namespace = name_of(first).namespace;
@@ -64,12 +101,26 @@ fn replicas(survey: &Survey, findings: &mut Findings) {
     );
 }
 
+/// The modules' webhooks fail open too.
+fn modules(survey: &Survey, findings: &mut Findings) {
+    let Some(home) = survey.coordinators().next().map(|pod| name_of(pod).namespace) else { return };
+    let name = Name::new(&home, LIFECYCLE);
+    if survey.find("deployments", &name).is_some_and(|it| it["status"]["readyReplicas"].as_u64().unwrap_or(0) == 0) {
+        let fix: String =
+            format!("correct what keeps its pods from running: kubectl -n {home} logs deployment/{LIFECYCLE}");
+        let problem: &str = "It has no ready pod, so the lifecycle modules do nothing";
+        findings.add(Error, Check::WebhookFails, &format!("Deployment {name}"), problem, &fix);
+    }
+}
+
 fn istio(survey: &Survey, findings: &mut Findings) {
-    let istiods: Vec<&Value> = survey.all("pods").filter(|pod| pod["metadata"]["labels"]["app"] == "istiod").collect();
+    let istiods: Vec<&Value> = survey.istiods().collect();
     for pod in &istiods {
         let tag =
             containers(pod).filter_map(|container| text(&container["image"]).split('@').next()?.rsplit(':').next());
-        let mut versions = tag.chain([text(&pod["metadata"]["labels"]["app.kubernetes.io/version"])]);
+        let told = survey.istiod_versions.get(&name_of(pod)).map(String::as_str);
+        let mut versions =
+            told.into_iter().chain(tag).chain([text(&pod["metadata"]["labels"]["app.kubernetes.io/version"])]);
         let minor = versions.find_map(|version| {
             version.trim_start_matches('v').strip_prefix("1.")?.split(['.', '-']).next()?.parse::<u32>().ok()
         });
@@ -103,7 +154,7 @@ fn istio(survey: &Survey, findings: &mut Findings) {
                 Note,
                 Check::IstioVersion,
                 &object,
-                "Its version cannot be told from its image",
+                "It did not say its version, and its image does not show it",
                 &format!("check that it is {supported}"),
             ),
         }
@@ -122,7 +173,9 @@ fn istio(survey: &Survey, findings: &mut Findings) {
         );
     }
     let reached: BTreeSet<&str> = survey.flag("istio-namespaces").collect();
-    let meshed = survey.all("pods").filter(|pod| has_proxy(pod)).map(|pod| text(&pod["metadata"]["namespace"]));
+    // A proxy that could be inspected is named with the Services that it calls.
+    let is_unknown = |pod: &&Value| has_proxy(pod) && survey.proxies.get(&name_of(pod)).is_none_or(Result::is_err);
+    let meshed = survey.all("pods").filter(is_unknown).map(|pod| text(&pod["metadata"]["namespace"]));
     let left_out: BTreeSet<&str> =
         meshed.filter(|namespace| !reached.is_empty() && !reached.contains(namespace)).collect();
     if !left_out.is_empty() {
@@ -153,8 +206,7 @@ fn labels(survey: &Survey, findings: &mut Findings) {
             Err(error) => vec![error],
         };
         for error in errors {
-            let (problem, fix) = error.rsplit_once("; ").unwrap_or((&error, "correct it"));
-            findings.add(Error, Check::BadSetting, &object, problem, fix);
+            findings.add_explained(Error, Check::BadSetting, &object, &error);
         }
         if map(&service["spec"]["selector"]).is_empty() {
             findings.add(

@@ -1,16 +1,22 @@
 //! `drainkeeper doctor`: finds what would silently leave sessions unprotected.
 //!
-//! `survey` reads the cluster once. The checks are pure functions of what it found.
+//! `survey` reads the cluster once, with the help of `proxy_admin` and `dry_run`. The checks are pure functions of what it found.
 
 mod accepted;
 mod callers;
 mod check;
+mod dry_run;
+mod endpoints;
 mod flagger;
 mod groups;
 mod install;
+mod mesh;
 mod network_policy;
 mod next_version;
 mod nodes;
+mod pods;
+mod proxies;
+mod proxy_admin;
 mod quota;
 mod services;
 mod survey;
@@ -23,6 +29,7 @@ use serde_json::json;
 
 pub(in crate::cli) use self::check::Check;
 use self::survey::Survey;
+pub(in crate::cli) use self::survey::list;
 use super::{Format, View, say};
 use crate::drain::state::plural;
 use crate::lifecycle::text::printable;
@@ -58,6 +65,12 @@ impl Findings {
         let [object, problem, fix] = [object, problem, fix].map(|text| printable(text, MAX_TEXT_BYTES));
         self.0.push(Finding { severity, check, object, problem, fix });
     }
+
+    /// For a sentence of the form `PROBLEM; FIX`.
+    fn add_explained(&mut self, severity: Severity, check: Check, object: &str, explained: &str) {
+        let (problem, fix) = explained.rsplit_once("; ").unwrap_or((explained, "correct it"));
+        self.add(severity, check, object, problem, fix);
+    }
 }
 
 pub async fn run(view: View) -> anyhow::Result<()> {
@@ -82,12 +95,17 @@ pub async fn run(view: View) -> anyhow::Result<()> {
 fn examine(survey: &Survey) -> Vec<Finding> {
     let mut findings = Findings::default();
     install::check(survey, &mut findings);
+    mesh::check(survey, &mut findings);
     network_policy::check(survey, &mut findings);
     flagger::check(survey, &mut findings);
     for service in &survey.services {
+        dry_run::check(survey, service, &mut findings);
+        endpoints::check(survey, service, &mut findings);
         groups::check(survey, service, &mut findings);
         next_version::check(survey, service, &mut findings);
         nodes::check(survey, service, &mut findings);
+        pods::check(survey, service, &mut findings);
+        proxies::check(survey, service, &mut findings);
         quota::check(survey, service, &mut findings);
         services::check(survey, service, &mut findings);
         callers::check(survey, service, &mut findings);

@@ -17,7 +17,6 @@ use crate::drain::model::Name;
 struct Port(u64, &'static str, &'static str);
 
 const MESH: Port = Port(7443, "mesh", "proxies never ask");
-const HOOK: Port = Port(8443, "webhook", "hooks hear of no session");
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Direction {
@@ -28,6 +27,7 @@ enum Direction {
 pub fn check(survey: &Survey, findings: &mut Findings) {
     let Some(coordinator) = survey.coordinators().next() else { return };
     let home = name_of(coordinator).namespace;
+    let hook = Port(survey.webhook_port(), "webhook", "hooks hear of no session");
     let mut blocked: BTreeMap<_, Vec<String>> = BTreeMap::new();
     // NetworkPolicies do not apply to a pod on the host network.
     for pod in
@@ -35,7 +35,7 @@ pub fn check(survey: &Survey, findings: &mut Findings) {
     {
         let has_hook = pod["metadata"]["annotations"].get(HOOK_ANNOTATION).is_some();
         let name = name_of(pod);
-        let ports = [has_proxy(pod).then_some(&MESH), has_hook.then_some(&HOOK)];
+        let ports = [has_proxy(pod).then_some(&MESH), has_hook.then_some(&hook)];
         for port in
             ports.into_iter().flatten().filter(|_| survey.namespace.is_empty() || name.namespace == survey.namespace)
         {
@@ -53,7 +53,8 @@ pub fn check(survey: &Survey, findings: &mut Findings) {
         let fix = match direction {
             Direction::Egress => format!(
                 "add the egress rule {{to: [{{namespaceSelector: {{matchLabels: {{kubernetes.io/metadata.name: {home}}}}}}}], \
-                 ports: [{{port: 7443}}, {{port: 8443}}]}}"
+                 ports: [{{port: 7443}}, {{port: {}}}]}}",
+                hook.0
             ),
             Direction::Ingress => "set the chart's networkPolicy.enabled=true, which opens those ports".into(),
         };
@@ -105,7 +106,8 @@ fn names_peer(survey: &Survey, entry: &Value, own_namespace: &str, peer: &Value)
     in_namespace && matches(&entry["podSelector"], peer)
 }
 
-fn matches(selector: &Value, object: &Value) -> bool {
+/// Whether a label selector selects the object.
+pub fn matches(selector: &Value, object: &Value) -> bool {
     let selector: LabelSelector = serde_json::from_value(selector.clone()).unwrap_or_default();
     Selector::try_from(selector).is_ok_and(|selector| selector.matches(&map(&object["metadata"]["labels"])))
 }

@@ -1,45 +1,58 @@
 //! Checks of what removes a service's nodes: managed node upgrades, and Karpenter.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde_json::Value;
 
 use super::Severity::{Note, Warning};
-use super::survey::{Survey, text};
+use super::survey::{Survey, settings_of, text};
 use super::{Check, Findings};
-use crate::cluster::PREFIX;
 use crate::cluster::inject::HOOK_ANNOTATION;
+use crate::cluster::service::ACCEPTED_FINDINGS;
 use crate::drain::model::{Hook, Name};
 use crate::server::proto::Service;
 use crate::session::settings::Settings;
 use crate::session::time::{parse_duration, show_duration};
 
+pub const AKS_NODE_POOL: &str = "kubernetes.azure.com/agentpool";
+pub const GKE_NODE_POOL: &str = "cloud.google.com/gke-nodepool";
+
 /// Extra time for the evictions themselves, and for the kubelet to report that the pod has gone.
 const MARGIN: Duration = Duration::from_secs(60);
 
-/// A cloud's managed node upgrade, which fails if an evicted pod stays longer than `timeout`.
+/// A cloud's managed node upgrade, which waits no longer than `timeout` for an evicted pod.
 struct Upgrade {
     /// The node label that names the group or pool.
     label: &'static str,
     name: &'static str,
     timeout: Duration,
+    /// What the upgrade does then.
+    outcome: &'static str,
     /// How users raise the timeout, if they can. The cluster does not show whether they have.
     raise: Option<&'static str>,
 }
 
-const UPGRADES: [Upgrade; 2] = [
+const UPGRADES: [Upgrade; 3] = [
     Upgrade {
         label: "eks.amazonaws.com/nodegroup",
         name: "the EKS node group",
         timeout: Duration::from_secs(15 * 60),
+        outcome: "fails",
         raise: None,
     },
     Upgrade {
-        label: "kubernetes.azure.com/agentpool",
+        label: AKS_NODE_POOL,
         name: "the AKS node pool",
         timeout: Duration::from_secs(30 * 60),
+        outcome: "fails",
         raise: Some("az aks nodepool update --drain-timeout"),
+    },
+    Upgrade {
+        label: GKE_NODE_POOL,
+        name: "the GKE node pool",
+        timeout: Duration::from_secs(60 * 60),
+        outcome: "kills it, with no time to shut down,",
+        raise: None,
     },
 ];
 
@@ -54,7 +67,7 @@ struct HeldPod<'a> {
 }
 
 pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
-    let settings: Settings = Settings::try_from(BTreeMap::from_iter(service.settings.clone())).unwrap_or_default();
+    let settings: Settings = settings_of(service);
     let pods = survey.pods_of(service).filter_map(|pod| {
         let hook: Hook = serde_json::from_str(text(&pod["metadata"]["annotations"][HOOK_ANNOTATION])).ok()?;
         Some(HeldPod {
@@ -66,13 +79,13 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
         })
     });
     for pod in pods {
-        UPGRADES.iter().for_each(|upgrade| pod.check_upgrade(upgrade, findings));
+        UPGRADES.iter().for_each(|upgrade| pod.check_upgrade(survey, upgrade, findings));
         pod.check_karpenter(survey, findings);
     }
 }
 
 impl HeldPod<'_> {
-    fn check_upgrade(&self, upgrade: &Upgrade, findings: &mut Findings) {
+    fn check_upgrade(&self, survey: &Survey, upgrade: &Upgrade, findings: &mut Findings) {
         let limit: Option<Duration> = self.settings.max_eviction_drain();
         let drain: Duration = self.settings.longest_drain(self.own_grace, limit.unwrap_or(Duration::MAX));
         let stay: Duration = (drain + self.own_grace).min(self.whole_grace);
@@ -80,25 +93,27 @@ impl HeldPod<'_> {
         if pool.is_empty() || stay < upgrade.timeout {
             return;
         }
-        let Name { namespace, name } = &self.service;
+        let annotate = |setting: &str| survey.how_to_set(&self.service, setting);
         let shorten: String = match upgrade.timeout.checked_sub(self.own_grace + MARGIN) {
-            Some(fits) => format!(
-                "kubectl -n {namespace} annotate --overwrite service {name} {PREFIX}max-eviction-drain={}",
-                show_duration(fits)
-            ),
+            Some(fits) => annotate(&format!("max-eviction-drain={}", show_duration(fits))),
             None => "lower the pods' own terminationGracePeriodSeconds".into(),
         };
         let fix: String = match upgrade.raise {
             Some(command) => {
                 let minutes: u64 = (self.whole_grace + MARGIN).as_secs().div_ceil(60);
-                format!("raise that with `{command} {minutes}`, or end evicted pods sooner: {shorten}")
+                // The cluster does not show the timeout, so only the annotation can clear the finding.
+                let accept: String = annotate(&format!("{ACCEPTED_FINDINGS}={}", Check::NodeUpgradeFails));
+                format!(
+                    "raise that with `{command} {minutes}` and then {accept}; or end evicted pods sooner: {shorten}"
+                )
             }
             None => shorten,
         };
         let problem: String = format!(
-            "An evicted pod may stay for {}, but an upgrade of {} {pool} fails after {}{}",
+            "An evicted pod may stay for {}, but an upgrade of {} {pool} {} after {}{}",
             show_duration(stay),
             upgrade.name,
+            upgrade.outcome,
             show_duration(upgrade.timeout),
             if upgrade.raise.is_some() { " by default" } else { "" }
         );

@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::Severity::{Error, Warning};
-use super::survey::{Survey, flag, items, map, name_of, text};
+use super::nodes::GKE_NODE_POOL;
+use super::survey::{Survey, flag, items, name_of, settings_of, text};
 use super::{Check, Findings, groups, some_of};
 use crate::cluster::istio::Host;
-use crate::cluster::selects;
 use crate::drain::model::Name;
 use crate::drain::state::plural;
 use crate::server::proto::Service;
@@ -18,6 +18,8 @@ use crate::session::time::{parse_duration, show_duration};
 
 /// How many requests without an id show that the `session` setting is wrong. Fewer might all have been probes.
 const ENOUGH_REQUESTS: u64 = 10;
+/// A StatefulSet whose pods drain for no longer than this rolls at a bearable pace.
+const SHORT_DRAIN: Duration = Duration::from_secs(300);
 const AUTOSCALER_DEFAULT: Duration = Duration::from_secs(600);
 /// The longest notice that any cloud in `SPOT_LABELS` gives before it reclaims a spot node.
 const SPOT_NOTICE: Duration = Duration::from_secs(120);
@@ -39,8 +41,7 @@ struct Patient<'a> {
 
 pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
     let name = Name::new(&service.namespace, &service.name);
-    let settings =
-        Settings::try_from(std::collections::BTreeMap::from_iter(service.settings.clone())).unwrap_or_default();
+    let settings: Settings = settings_of(service);
     let patient = Patient { survey, service, object: format!("Service {name}"), name, settings };
     patient.hooks(findings);
     patient.key(findings);
@@ -52,24 +53,11 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
 
 impl Patient<'_> {
     fn annotate(&self, setting: &str) -> String {
-        if !self.survey.in_cluster {
-            return format!("in the services file, set {}", setting.replacen('=', ": ", 1));
-        }
-        format!(
-            "kubectl -n {} annotate --overwrite service {} drainkeeper.io/{setting}",
-            self.name.namespace, self.name.name
-        )
+        self.survey.how_to_set(&self.name, setting)
     }
 
     fn workloads(&self, kind: &'static str) -> impl Iterator<Item = &Value> {
-        let selector = self
-            .survey
-            .find("services", &self.name)
-            .map(|service| map(&service["spec"]["selector"]))
-            .unwrap_or_default();
-        self.survey.in_namespace(kind, &self.name.namespace).filter(move |workload| {
-            !selector.is_empty() && selects(&selector, &map(&workload["spec"]["template"]["metadata"]["labels"]))
-        })
+        self.survey.workloads_of(kind, &self.name)
     }
 
     fn hooks(&self, findings: &mut Findings) {
@@ -232,14 +220,17 @@ impl Patient<'_> {
     }
 
     fn rollouts(&self, findings: &mut Findings) {
-        let longest = show_duration(self.longest_drain(self.survey.pods_of(self.service)));
-        for set in self.workloads("statefulsets").filter(|set| set["spec"]["updateStrategy"]["type"] != "OnDelete") {
+        let longest: Duration = self.longest_drain(self.survey.pods_of(self.service));
+        let is_long: bool = longest > SHORT_DRAIN;
+        let stalls = |set: &&Value| is_long && set["spec"]["updateStrategy"]["type"] != "OnDelete";
+        let longest: String = show_duration(longest);
+        for set in self.workloads("statefulsets").filter(stalls) {
             let problem = format!(
                 "It replaces one pod at a time, and each only once it has gone, so a rollout may take {longest} for each"
             );
             let fix = format!(
                 "use a Deployment, or updateStrategy OnDelete, or wait less: {}",
-                self.annotate("max-drain=5m")
+                self.annotate(&format!("max-drain={}", show_duration(SHORT_DRAIN)))
             );
             findings.add(Warning, Check::RolloutStalls, &format!("StatefulSet {}", name_of(set)), &problem, &fix);
         }
@@ -277,16 +268,21 @@ impl Patient<'_> {
             |pod: &&Value| super::survey::containers(pod).any(|it| text(&it["image"]).contains("cluster-autoscaler"));
         let autoscaler = self.survey.all("pods").find(runs_autoscaler);
         let when_evicted = longest.min(self.settings.max_eviction_drain().unwrap_or(Duration::MAX));
-        if (autoscaler.is_some() || self.survey.autoscaled) && !self.settings.outlast_evictions() {
+        // GKE's autoscaler deletes the node when its own time is up, whatever grace period the pod got.
+        let gke_node = self.survey.all("nodes").find(|node| node["metadata"]["labels"][GKE_NODE_POOL].is_string());
+        let is_gke: bool = gke_node.is_some();
+        if (autoscaler.is_some() || self.survey.autoscaled) && (is_gke || !self.settings.outlast_evictions()) {
             let allowed =
                 autoscaler.and_then(|pod| parse_duration(flag(pod, "max-graceful-termination-sec").last()?).ok());
-            let fix = format!(
-                "give it --max-graceful-termination-sec={}, or set outlast-evictions unless this is GKE",
-                when_evicted.as_secs() + 60
-            );
+            let fix: String = if is_gke {
+                "run the cluster without its autoscaler".into()
+            } else {
+                let outlast: String = self.annotate("outlast-evictions=true");
+                format!("give it --max-graceful-termination-sec={}, or {outlast}", when_evicted.as_secs() + 60)
+            };
             cut(
                 when_evicted,
-                allowed.unwrap_or(AUTOSCALER_DEFAULT),
+                allowed.unwrap_or(gke_node.map_or(AUTOSCALER_DEFAULT, gke_autoscaler_limit)),
                 if allowed.is_some() { "cluster-autoscaler" } else { "cluster-autoscaler, by default," },
                 &fix,
             );
@@ -306,6 +302,12 @@ impl Patient<'_> {
             }
         }
     }
+}
+
+/// It waits longer from a late patch of 1.32 on.
+fn gke_autoscaler_limit(node: &Value) -> Duration {
+    let minor = text(&node["status"]["nodeInfo"]["kubeletVersion"]).split('.').nth(1).and_then(|it| it.parse().ok());
+    if minor >= Some(33_u32) { Duration::from_secs(3600) } else { AUTOSCALER_DEFAULT }
 }
 
 /// The host and the subset of a VirtualService's destination or an HTTPRoute's backend.

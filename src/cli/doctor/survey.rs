@@ -1,17 +1,23 @@
 //! Everything that the checks look at, read once with the caller's own rights.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kube::Client;
 use serde_json::Value;
 
+use super::dry_run::{self, DryRun};
+use super::proxy_admin::{self, ProxyState};
 use crate::cli::client::{Connection, explain};
-use crate::cluster::{Labels, is_status, plain};
+use crate::cluster::istio::DEFAULT_ROOT_NAMESPACE;
+use crate::cluster::{Labels, PREFIX, is_status, plain, selects};
+use crate::drain::faults::FaultKind;
 use crate::drain::model::Name;
-use crate::server::proto::{ListServicesRequest, Service};
+use crate::server::in_cluster::WEBHOOK_PORT;
+use crate::server::proto::{ListDrainsRequest, ListServicesRequest, Service};
+use crate::session::settings::Settings;
 
 /// The kinds that are read, by their API and their plural.
-const KINDS: [(&str, &str); 15] = [
+const KINDS: [(&str, &str); 16] = [
     ("api/v1", "pods"),
     ("api/v1", "services"),
     ("api/v1", "namespaces"),
@@ -24,6 +30,7 @@ const KINDS: [(&str, &str); 15] = [
     ("apis/networking.istio.io/v1beta1", "destinationrules"),
     ("apis/networking.istio.io/v1beta1", "sidecars"),
     ("apis/networking.istio.io/v1beta1", "virtualservices"),
+    ("apis/networking.istio.io/v1alpha3", "envoyfilters"),
     ("apis/gateway.networking.k8s.io/v1", "httproutes"),
     ("apis/karpenter.sh/v1", "nodepools"),
     ("apis/flagger.app/v1beta1", "canaries"),
@@ -44,16 +51,30 @@ pub struct Survey {
     pub unread: BTreeMap<&'static str, String>,
     /// Whether cluster-autoscaler runs, even if its pod and flags are not visible.
     pub autoscaled: bool,
+    /// The names of the coordinator's faults.
+    pub faults: Vec<String>,
+    /// The mesh configuration of each istiod, by the name of its ConfigMap.
+    pub meshes: BTreeMap<Name, Value>,
+    /// What each istiod says that its version is, by its pod.
+    pub istiod_versions: BTreeMap<Name, String>,
+    /// What each of the mesh's proxies has, by its pod, or why it could not be asked.
+    pub proxies: BTreeMap<Name, Result<ProxyState, String>>,
+    /// What a new pod of each Service would get.
+    pub dry_runs: BTreeMap<Name, DryRun>,
 }
 
 impl Survey {
     pub async fn take(connection: &Connection, namespace: String) -> anyhow::Result<Self> {
         let ask = async {
-            let request = ListServicesRequest { namespace: namespace.clone() };
-            anyhow::Ok(connection.open().await?.list_services(request).await.map_err(explain)?.into_inner().services)
+            let mut coordinator = connection.open().await?;
+            let services = coordinator.list_services(ListServicesRequest { namespace: namespace.clone() }).await;
+            let request = ListDrainsRequest { namespace: namespace.clone(), ..Default::default() };
+            let faults = coordinator.list_drains(request).await.map_err(explain)?.into_inner().faults;
+            let faults: Vec<String> = faults.into_iter().map(|fault| fault.kind).collect();
+            anyhow::Ok((services.map_err(explain)?.into_inner().services, faults))
         };
         let mut survey = match ask.await {
-            Ok(services) => Self { services, namespace, ..Self::default() },
+            Ok((services, faults)) => Self { services, faults, namespace, ..Self::default() },
             Err(error) => Self { no_coordinator: Some(format!("{error:#}")), namespace, ..Self::default() },
         };
         let Some(client) = connection.cluster().await? else { return Ok(survey) };
@@ -71,7 +92,73 @@ impl Survey {
             survey.objects.insert(kind, objects);
         }
         survey.autoscaled = get(&client, AUTOSCALER_STATUS).await.is_ok();
+        (survey.meshes, survey.istiod_versions, survey.proxies, survey.dry_runs) = tokio::join!(
+            survey.read_meshes(&client),
+            proxy_admin::istiod_versions(&survey, &client),
+            proxy_admin::inspect_all(&survey, &client),
+            dry_run::try_all(&survey, &client),
+        );
         Ok(survey)
+    }
+
+    /// Leaves out a configuration that the caller may not read.
+    async fn read_meshes(&self, client: &Client) -> BTreeMap<Name, Value> {
+        let config_map = |istiod: &Value| match text(&istiod["metadata"]["labels"]["istio.io/rev"]) {
+            "" | "default" => Name::new(name_of(istiod).namespace, "istio"),
+            revision => Name::new(name_of(istiod).namespace, format!("istio-{revision}")),
+        };
+        let mut meshes: BTreeMap<Name, Value> = BTreeMap::new();
+        for name in self.istiods().map(config_map).collect::<BTreeSet<Name>>() {
+            let found = get(client, &format!("/api/v1/namespaces/{}/configmaps/{}", name.namespace, name.name)).await;
+            let config = found.ok().and_then(|map| serde_saphyr::from_str(map["data"]["mesh"].as_str()?).ok());
+            meshes.extend(config.map(|config| (name, config)));
+        }
+        meshes
+    }
+
+    pub fn has_fault(&self, kind: FaultKind) -> bool {
+        self.faults.iter().any(|fault| fault == kind.name())
+    }
+
+    pub fn istiods(&self) -> impl Iterator<Item = &Value> + Clone {
+        self.all("pods").filter(|pod| pod["metadata"]["labels"]["app"] == "istiod" && stays(pod))
+    }
+
+    /// Whether the coordinator works with Istio. False if its pods could not be read.
+    pub fn uses_istio(&self) -> bool {
+        let words = self.coordinators().flat_map(containers).flat_map(|container| items(&container["args"]));
+        self.coordinators().next().is_some() && !words.map(text).collect::<Vec<_>>().contains(&"--no-istio")
+    }
+
+    /// Istio's root namespace, as the coordinator was told it.
+    pub fn root_namespace(&self) -> &str {
+        self.flag("istio-root-namespace").next().unwrap_or(DEFAULT_ROOT_NAMESPACE)
+    }
+
+    pub fn cluster_domain(&self) -> &str {
+        self.flag("cluster-domain").next().unwrap_or("cluster.local")
+    }
+
+    /// The number of the coordinator's port that the API server and the hooks call.
+    pub fn webhook_port(&self) -> u64 {
+        self.flag("webhook-port").next().and_then(|port| port.parse().ok()).unwrap_or(WEBHOOK_PORT.into())
+    }
+
+    /// The workloads of one kind whose pods the Service selects.
+    pub fn workloads_of<'a>(&'a self, kind: &str, service: &'a Name) -> impl Iterator<Item = &'a Value> + use<'a> {
+        let selector: Labels =
+            self.find("services", service).map(|it| map(&it["spec"]["selector"])).unwrap_or_default();
+        self.in_namespace(kind, &service.namespace).filter(move |workload| {
+            !selector.is_empty() && selects(&selector, &map(&workload["spec"]["template"]["metadata"]["labels"]))
+        })
+    }
+
+    /// How to give a Service `setting`, which is `KEY=VALUE`.
+    pub fn how_to_set(&self, service: &Name, setting: &str) -> String {
+        if !self.in_cluster {
+            return format!("in the services file, set {}", setting.replacen('=', ": ", 1));
+        }
+        format!("kubectl -n {} annotate --overwrite service {} {PREFIX}{setting}", service.namespace, service.name)
     }
 
     pub fn all(&self, kind: &str) -> impl Iterator<Item = &Value> + Clone + use<'_> {
@@ -92,9 +179,9 @@ impl Survey {
 
     /// The pods of a service that are not on their way out.
     pub fn pods_of<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = &'a Value> + Clone {
-        let stays =
+        let serves =
             |pod: &&Value| service.pods.iter().any(|ours| !ours.draining && pod["metadata"]["name"] == *ours.name);
-        self.in_namespace("pods", &service.namespace).filter(stays)
+        self.in_namespace("pods", &service.namespace).filter(serves)
     }
 
     pub fn coordinators(&self) -> impl Iterator<Item = &Value> + Clone {
@@ -102,7 +189,7 @@ impl Survey {
             let labels = &pod["metadata"]["labels"];
             labels["app.kubernetes.io/name"] == "drainkeeper"
                 && labels["app.kubernetes.io/component"] == "coordinator"
-                && pod["metadata"]["deletionTimestamp"].is_null()
+                && stays(pod)
         })
     }
 
@@ -116,7 +203,7 @@ async fn get(client: &Client, path: &str) -> kube::Result<Value> {
     client.request(http::Request::get(path).body(Vec::new()).map_err(kube::Error::HttpError)?).await
 }
 
-async fn list(client: &Client, path: String) -> kube::Result<Vec<Value>> {
+pub(in crate::cli) async fn list(client: &Client, path: String) -> kube::Result<Vec<Value>> {
     let (mut objects, mut next) = (Vec::new(), String::new());
     loop {
         let mut page = get(client, &format!("{path}?limit=500&continue={next}")).await?;
@@ -134,6 +221,19 @@ async fn list(client: &Client, path: String) -> kube::Result<Vec<Value>> {
             return Ok(objects);
         }
     }
+}
+
+pub fn settings_of(service: &Service) -> Settings {
+    Settings::try_from(BTreeMap::from_iter(service.settings.clone())).unwrap_or_default()
+}
+
+/// Whether the object is not being deleted.
+pub fn stays(object: &Value) -> bool {
+    object["metadata"]["deletionTimestamp"].is_null()
+}
+
+pub fn is_ready(pod: &Value) -> bool {
+    items(&pod["status"]["conditions"]).any(|it| it["type"] == "Ready" && it["status"] == "True")
 }
 
 pub fn text(value: &Value) -> &str {

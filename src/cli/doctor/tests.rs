@@ -1,5 +1,6 @@
 //! Each check, on a healthy cluster with one thing changed.
 
+mod fixes;
 mod releases;
 
 use serde_json::{Value, json};
@@ -46,6 +47,12 @@ fn healthy() -> Survey {
         ("pods", pods),
         ("services", vec![object("shop", "chat", service)]),
         ("deployments", vec![object("shop", "chat", template)]),
+        (
+            "envoyfilters",
+            ["filters", "services", "stub"]
+                .map(|it| object("istio-system", &format!("drainkeeper-{it}"), json!({})))
+                .into(),
+        ),
         ("nodes", vec![object("", "a", json!({}))]),
         (
             "namespaces",
@@ -67,6 +74,19 @@ fn healthy() -> Survey {
 impl Survey {
     fn add(&mut self, kind: &'static str, namespace: &str, spec: Value) {
         self.objects.entry(kind).or_default().push(object(namespace, "it", json!({ "spec": spec })));
+    }
+
+    /// As the chart's `istio.namespaces` does.
+    fn limit_to(&mut self, namespaces: &[&str]) {
+        let args: Vec<String> = namespaces.iter().map(|it| format!("--istio-namespaces={it}")).collect();
+        self.patch("pods", 1, json!({ "spec": { "containers": [{ "args": args }] } }));
+        self.make_filters_in(namespaces);
+    }
+
+    fn make_filters_in(&mut self, namespaces: &[&str]) {
+        let missing = crate::cluster::istio::filters::missing(namespaces, &Default::default()).collect::<Vec<_>>();
+        self.objects
+            .insert("envoyfilters", missing.iter().map(|it| object(&it.namespace, &it.name, json!({}))).collect());
     }
 
     fn patch(&mut self, kind: &str, index: usize, patch: Value) {
@@ -111,7 +131,7 @@ fn each_fault_is_found_and_has_a_fix() {
         |it| it.add("sidecars", "shop", json!({ "egress": [{ "hosts": ["istio-system/*"] }] })),
         |it| it.patch("services", 0, json!({ "spec": { "type": "LoadBalancer" } })),
         |it| it.add("ingresses", "shop", json!({ "defaultBackend": { "service": { "name": "chat" } } })),
-        |it| it.patch("pods", 1, json!({ "spec": { "containers": [{ "args": ["--istio-namespaces=other"] }] } })),
+        |it| it.limit_to(&["other"]),
         |it| it.add("virtualservices", "shop", split()),
         |it| {
             it.add(

@@ -3,11 +3,14 @@
 use super::Index;
 use crate::cluster::istio::proxyless::Risk;
 use crate::cluster::istio::rules::{Balancing, Resolver, Rule};
-use crate::cluster::istio::{DEFAULT_ROOT_NAMESPACE, Host};
-use crate::cluster::service::ServiceInfo;
+use crate::cluster::istio::{DEFAULT_ROOT_NAMESPACE, Host, ztunnel_namespaces};
+use crate::cluster::service::{EXTERNAL_NAME, ServiceInfo};
 use crate::drain::fleet::Fleet;
 use crate::drain::model::Name;
 use crate::session::time::Time;
+
+/// How many ExternalName Services in a row are followed. They may form a circle.
+const MAX_ALIASES: usize = 8;
 
 impl Index {
     /// Sets Istio's root namespace, whose rules apply to the whole mesh.
@@ -20,13 +23,26 @@ impl Index {
         !service.headless && !self.proxyless_risk(service).is_some_and(Risk::withholds_label)
     }
 
-    /// Whether ambient mode's node proxy runs, in a namespace where it is usually installed and no tenant can write.
+    /// Whether ambient mode's node proxy runs.
     pub(crate) fn has_ztunnel(&self) -> bool {
-        [self.root_namespace(), "kube-system", "ztunnel"].into_iter().any(|namespace| {
+        ztunnel_namespaces(self.root_namespace()).into_iter().any(|namespace| {
             let pods = self.pods.range(Name::new(namespace, "")..).map(|(_, pod)| pod);
             pods.take_while(|pod| pod.name.namespace == namespace)
                 .any(|pod| pod.labels.get("app").is_some_and(|app| app == "ztunnel"))
         })
+    }
+
+    pub(crate) fn has_istiod(&self) -> bool {
+        self.pods.values().any(|pod| pod.labels.get("app").is_some_and(|app| app == "istiod"))
+    }
+
+    /// `host`, and each host that it stands for as an ExternalName Service.
+    pub(crate) fn with_aliased(&self, host: &Host) -> impl Iterator<Item = Host> {
+        let target = |host: &Host| match host {
+            Host::Service(name) => Some(Host::parse(self.service(name)?.annotations.get(EXTERNAL_NAME)?, "")),
+            Host::Other(_) => None,
+        };
+        std::iter::successors(Some(host.clone()), target).take(MAX_ALIASES)
     }
 
     pub(super) fn proxyless_risk(&self, service: &ServiceInfo) -> Option<Risk> {

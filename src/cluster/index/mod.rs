@@ -20,7 +20,7 @@ use super::istio::Host;
 use super::istio::routes::RouteTargets;
 use super::istio::rules::Rule;
 use super::pod::PodInfo;
-use super::service::ServiceInfo;
+use super::service::{EXTERNAL_NAME, ServiceInfo};
 use super::{Labels, selects};
 use crate::drain::fleet::Fleet;
 use crate::drain::model::Name;
@@ -212,7 +212,10 @@ impl Index {
             let services = by_keys.entry(info.selector.keys().cloned().collect()).or_default();
             services.entry(info.selector.clone()).or_default().insert(name.clone());
         }
-        let shape = |info: &Option<ServiceInfo>| info.as_ref().map(|info| (info.selector.clone(), info.ports.clone()));
+        let shape = |info: &Option<ServiceInfo>| {
+            let info = info.as_ref()?;
+            Some((info.selector.clone(), info.ports.clone(), info.annotations.get(EXTERNAL_NAME).cloned()))
+        };
         let reshaped = shape(&old) != shape(&info);
         let may_regroup = old.iter().chain(&info).any(ServiceInfo::has_release_tool);
         self.services.extend(info.map(|info| (name.clone(), info)));
@@ -243,6 +246,7 @@ impl Index {
             self.pod_names.insert(info.uid.clone(), name.clone());
             self.pods.insert(name.clone(), info);
             self.project_pod(&name, old.is_none(), fleet, now);
+            self.report_hook_giving_up(&name, old.as_ref());
             self.follow_restart(&name, old.as_ref(), fleet, now);
             self.follow_draining_label(&name, old.as_ref(), fleet, now);
         }

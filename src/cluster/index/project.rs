@@ -205,6 +205,20 @@ impl Index {
         self.effects.stale.insert(ReconcileKey::Pod(info.uid.clone()));
     }
 
+    /// The kubelet's own Event for a failed preStop does not say why it failed.
+    pub(super) fn report_hook_giving_up(&mut self, name: &Name, old: Option<&PodInfo>) {
+        let Some(pod) = self.pods.get(name).filter(|_| old.is_none_or(|old| old.hook_gave_up.is_none())) else {
+            return;
+        };
+        let Some(words) = pod.hook_gave_up.as_ref().filter(|_| pod.hook.is_some()) else { return };
+        let note = format!(
+            "The hook let the pod go by itself, and its sessions may have broken: {}",
+            words.replace(char::is_control, " ")
+        );
+        let (name, uid, reason) = (name.clone(), pod.uid.as_str().into(), reasons::HOOK_GAVE_UP);
+        self.effects.remarks.push(PendingEvent { kind: Kind::Pod, name, uid, warning: true, reason, note });
+    }
+
     /// Notices a restart that came and went between two versions of the pod.
     pub(super) fn follow_restart(&self, name: &Name, old: Option<&PodInfo>, fleet: &mut Fleet, now: Time) {
         let Some((pod, old)) = self.pods.get(name).zip(old) else { return };

@@ -77,6 +77,11 @@ impl HookImage {
     }
 }
 
+/// Lets the pod pull drainkeeper's image from a private registry, if its namespace has one of these Secrets.
+pub(crate) fn add_pull_secrets(pod: &mut Value, names: &[String]) {
+    names.iter().for_each(|name| add_once(&mut pod["spec"]["imagePullSecrets"], json!({ "name": name })));
+}
+
 /// Lets `container` run the hook that [`HookImage::install`] copies in.
 pub fn mount_hook(container: &mut Value) {
     let mounts = &mut container["volumeMounts"];

@@ -4,17 +4,23 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
+use kube::api::{DynamicObject, ListParams};
+use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::budget::VirtualHosts;
 use super::routes::{ANY_HOST, RouteTargets};
 use super::{Host, full_host};
 use crate::cluster::index::Index;
-use crate::cluster::objects::{Kind, Object};
+use crate::cluster::objects::{Kind, MADE_BY_LABEL, Object};
+use crate::cluster::{US, name_of};
 use crate::drain::model::{Name, ServiceSpec};
 use crate::envoy::chain::{self, Crowd, typed};
 
 const CONTEXTS: [&str; 2] = ["SIDECAR_OUTBOUND", "GATEWAY"];
+const BODIES: &str = "drainkeeper-filters";
+pub(crate) const OPT_IN: &str = "drainkeeper-services";
+const STUB: &str = "drainkeeper-stub";
 
 /// Where the filters go, and how proxies reach us.
 #[derive(Clone, Debug)]
@@ -37,18 +43,30 @@ pub fn filters(mesh: &Mesh, index: &Index, services: &[&ServiceSpec]) -> Vec<Obj
 }
 
 pub(super) fn filters_on(hosts: VirtualHosts, mesh: &Mesh, index: &Index, services: &[&ServiceSpec]) -> Vec<Object> {
-    let patches = [
-        ("drainkeeper-filters", bodies(mesh, services)),
-        ("drainkeeper-services", opt_in(hosts, index, services)),
-        ("drainkeeper-stub", stub()),
-    ];
+    let patches = [(BODIES, bodies(mesh, services)), (OPT_IN, opt_in(hosts, index, services)), (STUB, stub())];
     let in_namespace = |namespace: &String| {
         let filter = |(name, patches): &(&str, Vec<Value>)| {
-            Object::new(Kind::EnvoyFilter, Name::new(namespace, *name), json!({ "spec": { "configPatches": patches } }))
+            // `istioctl analyze` asks for a priority, but a new one could reorder filters, which cuts streams.
+            let metadata = json!({ "annotations": { "galley.istio.io/analyze-suppress": "IST0151" } });
+            let body = json!({ "metadata": metadata, "spec": { "configPatches": patches } });
+            Object::new(Kind::EnvoyFilter, Name::new(namespace, *name), body)
         };
         patches.iter().map(filter).collect::<Vec<_>>()
     };
     mesh.namespaces.iter().flat_map(in_namespace).collect()
+}
+
+/// The names of our EnvoyFilters in the cluster.
+pub(crate) async fn existing(client: &Client) -> kube::Result<BTreeSet<Name>> {
+    let all: Api<DynamicObject> = Api::all_with(client.clone(), &Kind::EnvoyFilter.resource());
+    let ours = ListParams::default().labels(&format!("{MADE_BY_LABEL}={US}"));
+    Ok(all.list_metadata(&ours).await?.iter().map(name_of).collect())
+}
+
+/// The EnvoyFilters that `namespaces` should have, and do not.
+pub(crate) fn missing(namespaces: &[impl AsRef<str>], existing: &BTreeSet<Name>) -> impl Iterator<Item = Name> {
+    let wanted = namespaces.iter().flat_map(|it| [BODIES, OPT_IN, STUB].map(|name| Name::new(it.as_ref(), name)));
+    wanted.filter(|name| !existing.contains(name))
 }
 
 fn stub() -> Vec<Value> {
@@ -109,7 +127,9 @@ fn opt_in(wanted: VirtualHosts, index: &Index, services: &[&ServiceSpec]) -> Vec
         ));
     }
     let ours: BTreeSet<Host> = services.iter().map(|spec| Host::Service(spec.name.clone())).collect();
-    let leads: Vec<&RouteTargets> = index.leads().filter(|leads| !leads.to.is_disjoint(&ours)).collect();
+    // istiod sends a route to an ExternalName Service to the cluster of the Service that it stands for.
+    let is_ours = |host: &Host| index.with_aliased(host).any(|host| ours.contains(&host));
+    let leads: Vec<&RouteTargets> = index.leads().filter(|leads| leads.to.iter().any(is_ours)).collect();
     let in_sidecars = virtual_hosts(index, ours.iter().chain(leads.iter().flat_map(|leads| &leads.from)));
     let at_gateways: BTreeSet<String> = leads.iter().flat_map(|leads| leads.at_gateways.iter().cloned()).collect();
     let at_gateways = Some(at_gateways).filter(|domains| !domains.contains(ANY_HOST));

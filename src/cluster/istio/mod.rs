@@ -18,16 +18,27 @@ pub const PERSISTENT_SESSION_LABEL: &str = "istio.io/persistent-session";
 /// On a pod or a WorkloadEntry, this label makes the endpoint `DRAINING`.
 pub const DRAINING_LABEL: &str = "istio.io/draining";
 pub(crate) const DEFAULT_ROOT_NAMESPACE: &str = "istio-system";
+pub(crate) const DEFAULT_ROOTS_CONFIG_MAP: &str = "istio-ca-root-cert";
 
 /// The roots that proxies' certificates chain to, in PEM. `None` while there is no istiod.
 pub async fn mesh_roots(client: &Client, namespaces: [&str; 2]) -> kube::Result<Option<String>> {
+    roots_in(client, DEFAULT_ROOTS_CONFIG_MAP, namespaces).await
+}
+
+/// The roots in the ConfigMap of this name, from the first of `namespaces` that has it.
+pub(crate) async fn roots_in(client: &Client, name: &str, namespaces: [&str; 2]) -> kube::Result<Option<String>> {
     for namespace in namespaces {
-        let map = Api::<ConfigMap>::namespaced(client.clone(), namespace).get_opt("istio-ca-root-cert").await?;
+        let map = Api::<ConfigMap>::namespaced(client.clone(), namespace).get_opt(name).await?;
         if let Some(roots) = map.and_then(|map| map.data?.remove("root-cert.pem")) {
             return Ok(Some(roots));
         }
     }
     Ok(None)
+}
+
+/// Where ambient mode's node proxy is usually installed. No tenant can write there.
+pub(crate) fn ztunnel_namespaces(root_namespace: &str) -> [&str; 3] {
+    [root_namespace, "kube-system", "ztunnel"]
 }
 
 /// A host as an Istio object in some namespace wrote it.

@@ -51,7 +51,7 @@ impl Coordinator {
         let release = Release { at: now, reason, sessions_lost: self.sessions_in(uid, &services) };
         (departure.release, departure.exited) = (Some(release), Some(now));
         self.drains.set_departure(&pod.record, Some(departure));
-        self.count_release(release);
+        self.count_release(uid, &services, release);
         self.notify(uid, NoticeKind::Released, now);
         services.iter().for_each(|name| self.drop_membership(uid, name));
         self.work_off_backlog(&services, now);

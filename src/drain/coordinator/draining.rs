@@ -131,15 +131,18 @@ impl Coordinator {
             return;
         }
         let services = self.topology.service_names_of(uid);
+        self.count_release(uid, &services, release);
         self.in_scopes(&services, |scope| scope.set_aside(uid, Fate::Removed));
         self.topology.lend_record(uid).into_iter().for_each(|pod| drains::release(pod, release));
-        self.count_release(release);
         // The other replicas hear of the release first, or they would take the removals for a mistake.
         self.announce(uid, NoticeKind::Released, now);
         self.work_off_backlog(&services, now);
     }
 
-    pub(super) fn count_release(&mut self, release: Release) {
+    pub(super) fn count_release(&mut self, uid: &PodUid, services: &[Name], release: Release) {
+        if release.sessions_lost > 0 {
+            self.in_scopes(services, |scope| scope.count_lost(uid));
+        }
         self.totals.sessions_lost += release.sessions_lost;
         *self.totals.released.entry(release.reason).or_default() += 1;
     }

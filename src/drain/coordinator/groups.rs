@@ -23,12 +23,8 @@ impl Coordinator {
         let keys: Vec<SessionKey> = self.scope(&target.service)?.keys_in(request);
         // Every service of the group looks in the same order, so they agree if two tables have one id.
         let pairs = keys.iter().flat_map(|key| group.iter().map(move |name| (name, *key)));
-        let (name, _) =
-            [Knowledge::Served, Knowledge::Unserved, Knowledge::Awaited].into_iter().find_map(|wanted| {
-                pairs.clone().find(|(name, key)| {
-                    self.scope(name).and_then(|scope| scope.knowledge_of(*key, now)) == Some(wanted)
-                })
-            })?;
+        let known = pairs.filter_map(|(name, key)| Some((name, self.scope(name)?.knowledge_of(key, now)?)));
+        let (name, _): (&Name, Knowledge) = known.min_by_key(|(_, knowledge)| *knowledge)?;
         (*name != target.service).then(|| name.clone())
     }
 

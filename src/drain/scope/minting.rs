@@ -51,7 +51,7 @@ impl SessionScope<'_> {
         for mint in others.into_iter().chain(offered) {
             let key = self.common.key.hash(&mint.id);
             if mint.id.is_too_long() {
-                self.totals.over_limit += 1;
+                self.count_over_limit();
                 minted.are_all_pinned = false;
             } else if self.note_echo(exchange, key, pod, now) || minted.ids.iter().any(|(_, known)| *known == key) {
                 self.note_cookie_set_again(exchange, mint, key, pod, now);

@@ -27,7 +27,7 @@ use self::sharing::UnsharedUses;
 use self::streams::Streams;
 use super::faults::{Fault, FaultKind, Faults};
 use super::model::Name;
-use super::output::{Counters, Totals};
+use super::output::{Counters, ServiceTotals, Totals};
 use super::peers::Peers;
 use super::policy::Policy;
 use super::record::Record;
@@ -80,6 +80,7 @@ struct ScopeState {
     all_untracked_until: Time,
     next_sweep: Time,
     id_collisions: u64,
+    totals: ServiceTotals,
 }
 
 /// What a scope reads and writes outside its own service.
@@ -211,6 +212,10 @@ impl Scopes {
         collided.map(|(name, state)| (name.clone(), state.id_collisions)).collect()
     }
 
+    pub fn totals_of(&self, service: &Name) -> ServiceTotals {
+        self.by_service.get(service).map(|state| state.totals).unwrap_or_default()
+    }
+
     pub fn id_collisions_in(&self, service: &Name) -> u64 {
         self.by_service.get(service).map_or(0, |state| state.id_collisions)
     }
@@ -227,6 +232,16 @@ impl<'a> SessionScope<'a> {
 
     fn settings(&self) -> &'a Settings {
         &self.endpoints.spec.settings
+    }
+
+    fn count_over_limit(&mut self) {
+        self.totals.over_limit += 1;
+        self.state.totals.over_limit += 1;
+    }
+
+    /// The pod is about to be released with the sessions that it has.
+    pub fn count_lost(&mut self, pod: &PodUid) {
+        self.state.totals.sessions_lost += self.table.count(pod) as u64;
     }
 
     /// The time by which sessions are judged idle. It stands still while another replica may be using them unheard.

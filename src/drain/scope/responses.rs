@@ -32,6 +32,7 @@ impl SessionScope<'_> {
         self.move_in_flight(exchange, pod.clone());
         let landed_elsewhere = exchange.owner.is_some() && upstream.pod.is_some() && exchange.owner != pod;
         self.totals.landed_elsewhere += u64::from(landed_elsewhere);
+        self.state.totals.landed_elsewhere += u64::from(landed_elsewhere);
         let pod = pod?;
 
         let mut reading = Reading::of_headers(self.settings(), &exchange.request, response, now);

@@ -15,8 +15,8 @@ use crate::session::slot::Slot;
 use crate::session::table::State;
 use crate::session::time::Time;
 
-/// What a table knows of an id.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// What a table knows of an id, from the most telling to the least.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::drain) enum Knowledge {
     Served,
     /// The owner of its session is out of reach, so the session moves to the pod that answers.
@@ -33,7 +33,9 @@ impl SessionScope<'_> {
             Exchange::new(self.name().clone(), request, (now, self.common.serial), self.can_follow_request());
         let has_oversized_id = self.route(target, &mut exchange, now);
         let is_unknown = exchange.routed_by.is_some() && exchange.owner.is_none();
-        self.totals.over_limit += u64::from(has_oversized_id || (!exchange.followed && is_unknown));
+        let is_unpinned = has_oversized_id || (!exchange.followed && is_unknown);
+        self.totals.over_limit += u64::from(is_unpinned);
+        self.state.totals.over_limit += u64::from(is_unpinned || !exchange.followed);
         self.state.followed += usize::from(exchange.followed);
         self.traffic.requests += 1;
         self.traffic.with_id += u64::from(exchange.routed_by.is_some());
@@ -113,6 +115,7 @@ impl SessionScope<'_> {
     pub(super) fn reach_stage(&mut self, exchange: &mut Exchange, stage: Stage) {
         if std::mem::replace(&mut exchange.stage, stage) == Stage::Routed {
             *self.totals.of_route(&exchange.route) += 1;
+            self.state.totals.pinned += u64::from(matches!(exchange.route, Route::Pinned(..)));
             self.common.counters.first_request_timeouts += u64::from(exchange.awaits_first_answer());
             self.state.unanswered.remove(&exchange.serial);
         }

@@ -27,7 +27,7 @@ impl SessionScope<'_> {
             return false;
         }
         if self.table.session_of(key) != Some(key) && !self.make_room(now) {
-            self.totals.over_limit += 1;
+            self.count_over_limit();
             self.note_untracked(owner);
             return false;
         }

@@ -12,11 +12,10 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{
 use hyper::body::Incoming;
 use tokio::time::{Instant, sleep};
 
-use super::Proxies;
 use super::messages::{self, address, answer, changing, field, headers};
 use super::passing_on::{can_come_back, should_pass_on};
+use super::{Proxies, note_stall};
 use crate::drain::exchange::{Exchange, Upstream};
-use crate::drain::faults::FaultKind;
 use crate::drain::fleet::Fleet;
 use crate::drain::placement::{Route, Target};
 use crate::envoy::cache::{grant_field, owner_field, owner_in};
@@ -263,10 +262,7 @@ impl Call {
     /// A proxy that has waited this long for an answer may have gone on without it.
     fn note_if_late(&self, asked: Time) {
         if self.keeper.now() >= asked + MESSAGE_TIMEOUT {
-            self.keeper.update(|fleet, now| {
-                fleet.note_gap(asked, now.rounded_up_to_second());
-                fleet.note_fault(FaultKind::Stalled, now);
-            });
+            note_stall(&self.keeper, asked);
         }
     }
 }

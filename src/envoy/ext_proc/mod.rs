@@ -14,6 +14,7 @@ pub(super) use self::messages::text;
 use super::chain::STAMP_HEADER;
 use super::framing;
 use crate::drain::faults::FaultKind;
+use crate::session::time::Time;
 use crate::store::keeper::Keeper;
 use crate::timing::{LAG_PROBE, STALL};
 
@@ -46,10 +47,7 @@ impl Processor {
             let since = self.keeper.now();
             tokio::time::sleep(LAG_PROBE).await;
             if self.keeper.now() > since + LAG_PROBE + STALL {
-                self.keeper.update(|fleet, now| {
-                    fleet.note_gap(since, now.rounded_up_to_second());
-                    fleet.note_fault(FaultKind::Stalled, now);
-                });
+                note_stall(&self.keeper, since);
             }
         }
     }
@@ -68,6 +66,14 @@ impl Processor {
         });
         framing::respond(stream::iter(first).chain(rest))
     }
+}
+
+/// Proxies may have given up on this replica from `since` until now.
+fn note_stall(keeper: &Keeper, since: Time) {
+    keeper.update(|fleet, now| {
+        fleet.note_gap(since, now.rounded_up_to_second());
+        fleet.note_fault(FaultKind::Stalled, now);
+    });
 }
 
 #[cfg(test)]

@@ -16,9 +16,11 @@ use prometheus_client::metrics::counter::Counter;
 use serde_json::json;
 
 use super::attempts::{Attempts, Outcome, Report};
+use super::sidecars::Endpoint;
 use super::sidecars::{self, Sidecar};
-use super::{Choice, LABEL, quit, work};
+use super::{Choice, LABEL, work};
 use crate::cluster::events::Events;
+use crate::cluster::port_forward::{self, Call};
 use crate::cluster::reasons;
 use crate::cluster::{name_of, plain};
 use crate::lifecycle::Context;
@@ -28,6 +30,7 @@ use crate::store::keeper::now;
 const UNFINISHED: &str = "spec.restartPolicy!=Always,status.phase!=Succeeded,status.phase!=Failed";
 /// How many pods are handled at a time, so that a backlog of stuck pods does not flood the API server.
 const CONCURRENCY: u16 = 16;
+const QUIT_TIMEOUT: Duration = Duration::from_secs(5);
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(5);
 const SWEEP: Duration = Duration::from_secs(60);
@@ -144,7 +147,7 @@ impl Finisher {
         let outcome = match &sidecar.quit {
             _ if on_host => Outcome::Impossible("on the node's network, its port could be another program's"),
             None => Outcome::Impossible("it has no known quit endpoint"),
-            Some(endpoint) => match quit::ask(pods, &pod.name_any(), endpoint).await {
+            Some(endpoint) => match ask_to_quit(pods, &pod.name_any(), endpoint).await {
                 Ok(()) => Outcome::Accepted,
                 Err(error) => Outcome::Failed(format!("{endpoint}: {error:#}")),
             },
@@ -180,4 +183,10 @@ impl Finisher {
         tracing::info!(pod = %name_of(pod), "{note}");
         self.events.publish(pod.object_ref(&()), kind, "FinishSidecars", reason, note);
     }
+}
+
+async fn ask_to_quit(pods: &Api<Pod>, pod: &str, endpoint: &Endpoint) -> anyhow::Result<()> {
+    let (method, port, path) = (endpoint.method.clone(), endpoint.port, endpoint.path.as_str());
+    let call = Call { method, port, path, max_body_bytes: None, timeout: QUIT_TIMEOUT };
+    port_forward::send(pods, pod, &call).await.map(drop)
 }

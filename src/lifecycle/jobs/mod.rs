@@ -3,7 +3,6 @@
 pub(super) mod admit;
 mod attempts;
 mod controller;
-mod quit;
 mod sidecars;
 mod work;
 

@@ -26,7 +26,7 @@ pub async fn gated_nodes(client: &Client) -> anyhow::Result<Vec<GatedNode>> {
     let gated = |host: Host| {
         let why = match &host.gated_by {
             Some(sets) => format!("waiting for {}", printable(sets, 500)),
-            None => "no coordinator has looked at it yet".into(),
+            None => "the node gate has not looked at it yet".into(),
         };
         Some(GatedNode { since: host.gated_since()?, name: host.name, why })
     };

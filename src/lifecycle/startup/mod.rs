@@ -18,7 +18,7 @@ use self::settings::Settings;
 use super::{Context, Module};
 use crate::cluster::admission::{MAX_REVIEW_BYTES, allow};
 use crate::cluster::inject::can_take_hook;
-use crate::cluster::inject::image::HookImage;
+use crate::cluster::inject::image::{HookImage, add_pull_secrets};
 use crate::cluster::inject::native::{Support, arrange};
 
 #[derive(Clone, clap::Args)]
@@ -30,6 +30,9 @@ pub struct Options {
     /// Whether --startup may turn a mesh proxy into a native sidecar: auto (from Kubernetes 1.33), true or false
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     startup_native_sidecars: Support,
+    /// Add this pull secret to each pod that --startup gives the hook; repeat the flag for several
+    #[arg(long, value_name = "NAME")]
+    startup_pull_secret: Vec<String>,
 }
 
 pub async fn start(options: &Options, context: &Context) -> anyhow::Result<Option<Module>> {
@@ -39,6 +42,7 @@ pub async fn start(options: &Options, context: &Context) -> anyhow::Result<Optio
     let editor = Arc::new(Editor {
         image: HookImage { image: context.hook_image.clone(), pull_policy: context.hook_pull_policy.clone() },
         native_sidecars: options.startup_native_sidecars.settle(&context.client).await,
+        pull_secrets: options.startup_pull_secret.clone(),
     });
     let reporter = Reporter::new(context, editor.clone());
     let route = Router::new().route("/admit/startup", post(admit));
@@ -59,6 +63,7 @@ async fn admit(State(editor): State<Arc<Editor>>, Json(review): Json<Value>) -> 
 struct Editor {
     image: HookImage,
     native_sidecars: bool,
+    pull_secrets: Vec<String>,
 }
 
 impl Editor {
@@ -80,6 +85,7 @@ impl Editor {
         if settings.waits() {
             problems.extend(waits::apply(&mut pod, &settings, &self.image, self.native_sidecars).err());
         }
+        add_pull_secrets(&mut pod, &self.pull_secrets);
         arrange(&mut pod);
         (pod, problems)
     }

@@ -9,7 +9,11 @@ use crate::lifecycle::jobs::admit::convert;
 use crate::lifecycle::jobs::admit::tests::{job, layout, with_classic_proxy};
 
 fn editor(native_sidecars: bool) -> Editor {
-    Editor { image: HookImage { image: "drainkeeper:dev".into(), pull_policy: "Never".into() }, native_sidecars }
+    Editor {
+        pull_secrets: Vec::new(),
+        image: HookImage { image: "drainkeeper:dev".into(), pull_policy: "Never".into() },
+        native_sidecars,
+    }
 }
 
 fn edit(pod: &Value) -> Value {

@@ -11,6 +11,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use tonic::Status;
 
+use super::handshakes::HandshakeResults;
 use super::limits::{Limits, MAX_HEADER_BYTES};
 use super::quota::Quota;
 use crate::server::sparingly::Sparingly;
@@ -31,6 +32,8 @@ pub enum Refusal {
     Handshakes,
     #[error("the TLS handshake took too long")]
     SlowHandshake,
+    #[error("the TLS handshake failed; a proxy needs a certificate from one of the mesh's roots")]
+    FailedHandshake,
     #[error("the request took too long to arrive")]
     SlowRequest,
     #[error("too many requests are open; try again")]
@@ -44,11 +47,12 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    const LABELS: [(Self, &str); 9] = [
+    const LABELS: [(Self, &str); 10] = [
         (Self::Connections, "connections"),
         (Self::PeerConnections, "peer_connections"),
         (Self::Handshakes, "handshakes"),
         (Self::SlowHandshake, "slow_handshake"),
+        (Self::FailedHandshake, "failed_handshake"),
         (Self::SlowRequest, "slow_request"),
         (Self::Requests, "requests"),
         (Self::LargeHeaders, "large_headers"),
@@ -98,6 +102,7 @@ impl PortMetrics {
             requests: Quota::new(limits.requests),
             bodies: Quota::new(limits.bodies),
             refusals: Refusal::LABELS.map(record).into(),
+            results: HandshakeResults::default(),
             gaps: Sparingly::every(GAP_PERIOD),
             open: self.connections.get_or_create(&vec![port]).clone(),
         }
@@ -111,11 +116,16 @@ pub struct Port {
     pub(super) requests: Quota,
     pub(super) bodies: Quota,
     pub(super) open: Gauge,
+    pub(super) results: HandshakeResults,
     pub(super) gaps: Sparingly,
     refusals: Vec<(Refusal, Counter, Sparingly)>,
 }
 
 impl Port {
+    pub fn handshake_results(&self) -> HandshakeResults {
+        self.results.clone()
+    }
+
     /// Counts the refusal, and logs it unless one of its kind has just been logged.
     pub(super) fn record(&self, peer: IpAddr, refusal: Refusal) -> Refusal {
         if let Some((_, counter, log)) = self.refusals.iter().find(|(kind, ..)| *kind == refusal) {

@@ -1,4 +1,4 @@
-//! Stalls the coordinator's watches and restarts it, so nothing else can run meanwhile.
+//! Stalls, restarts and switches off the modules' Deployment, so nothing else can run meanwhile.
 
 use std::time::{Duration, Instant};
 
@@ -6,9 +6,10 @@ use drainkeeper::lifecycle::node_gate::TAINT;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{daemon_set, is_gated, namespace};
+use super::{daemon_set, is_gated, namespace, register};
+use crate::kube::firewall::Firewall;
 use crate::kube::timeline::{Timeline, in_phase, is_ready};
-use crate::kube::{apply, drainkeeper, kubectl, list, minicluster, text};
+use crate::kube::{apply, drainkeeper, kubectl, minicluster, old_pods_gone, own_pods, text, try_run, upgrade};
 use crate::lifecycle::restart_guard::{Space, refused};
 use crate::support::pause;
 
@@ -74,36 +75,16 @@ impl Pool {
     }
 }
 
-/// While it lives, nothing that the lab's API server answers reaches the coordinator. Calls to the webhook still do.
-struct Stall(String);
-
-impl Stall {
-    async fn start() -> Self {
-        let pods =
-            list("/api/v1/namespaces/drainkeeper/pods?labelSelector=app.kubernetes.io/component=coordinator").await;
-        let addresses = Vec::from_iter(pods.iter().map(|pod| text(&pod["status"]["podIP"]))).join(",");
-        let rule = format!("OUTPUT -p tcp --sport 6443 -d {addresses} -j DROP");
-        minicluster(&format!("exec iptables -I {rule}")).await;
-        Self(rule)
-    }
-}
-
-impl Drop for Stall {
-    fn drop(&mut self) {
-        let mut command = std::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/lab/minicluster"));
-        command.args(["exec", "iptables", "-D"]).args(self.0.split(' ')).status().unwrap();
-    }
-}
-
 #[tokio::test]
 #[ignore = "needs a cluster; `make test` runs it"]
-async fn no_pod_lands_before_its_cni_and_gates_and_stops_outlast_the_coordinator() {
+async fn no_pod_lands_before_its_cni_and_gates_and_stops_outlast_the_modules_pods() {
     let (gated, control) = (Pool::pending("cni").await, Pool::pending("unlisted-cni").await);
     let (uids, space) = (gated.pods.uids(), Space::new("guard-restart").await);
     let denied = space.deploy("Deployment", "denied", Some("security-denial"), refused()).await;
     denied.first("the refused pod to be stopped", in_phase("Failed")).await;
 
-    let (stall, stalled) = (Stall::start().await, Instant::now());
+    let addresses = Vec::from_iter(own_pods("lifecycle").await.iter().map(|pod| text(&pod["status"]["podIP"])));
+    let (stall, stalled) = (Firewall::drop_api_answers(&addresses).await, Instant::now());
     gated.join().await;
     let (joined, admitted) = gated.nodes.first("the node", |_| true).await;
     assert!(is_gated(&admitted));
@@ -115,8 +96,8 @@ async fn no_pod_lands_before_its_cni_and_gates_and_stops_outlast_the_coordinator
     let stalled = stalled.elapsed();
 
     let restart = async {
-        kubectl("rollout restart -n drainkeeper deployment/drainkeeper").await;
-        kubectl("rollout status -n drainkeeper deployment/drainkeeper").await;
+        kubectl("rollout restart -n drainkeeper deployment/drainkeeper-lifecycle").await;
+        kubectl("rollout status -n drainkeeper deployment/drainkeeper-lifecycle").await;
     };
     tokio::join!(restart, control.join());
     let (ready, cni) = gated.cni.first("the CNI to be ready", |pod| is_there(pod) && is_ready(pod)).await;
@@ -132,13 +113,41 @@ async fn no_pod_lands_before_its_cni_and_gates_and_stops_outlast_the_coordinator
     assert!(ready - joined >= CNI_DELAY && super::revision(&bound) > super::revision(&cni));
     assert_eq!((succeeded, control_succeeded, gated.pods.uids()), (BARE_PODS, 0, uids));
 
-    // Scaling has the ReplicaSet ask the new coordinator at once.
+    // Scaling has the ReplicaSet ask the new pods at once.
+    old_pods_gone().await;
     let refusals = super::metric("restart_guard_pods_refused_total").await;
     space.kubectl("scale deployment denied --replicas 2").await;
     let is_refused = async || (super::metric("restart_guard_pods_refused_total").await > refusals).then_some(());
-    crate::support::until("the new coordinator to refuse a replacement", 60, is_refused).await;
+    crate::support::until("the new pods to refuse a replacement", 60, is_refused).await;
     let (before, start) = (denied.uids(), Instant::now());
     drainkeeper("uninstall --only restart-guard").await;
     denied.next(start, "a pod after the clean-up", |pod| !before.contains(&text(&pod["metadata"]["uid"]))).await;
     kubectl("delete -n gate-join daemonsets,pods --all --wait=false").await;
+}
+
+#[tokio::test]
+#[ignore = "needs a cluster; `make test` runs it"]
+async fn a_rollback_that_switches_the_modules_off_leaves_no_taint_and_no_stop() {
+    let switch = |on: bool| format!("--set nodeGate.enabled={on},restartGuard.enabled={on}");
+    upgrade(&switch(false)).await;
+    upgrade(&switch(true)).await;
+    let (name, space) = (format!("rollback-{:04x}", rand::random::<u16>()), Space::new("guard-rollback").await);
+    let pod = json!({ "containers": [{ "name": "cni", "image": "pause:1" }] });
+    apply(&[namespace("gate-rules"), daemon_set("gate-rules", "cni", &name, &["gate-rules", TAINT], pod)]).await;
+    let (node, denied) = (
+        Timeline::of_node(&name).await,
+        space.deploy("Deployment", "denied", Some("security-denial"), refused()).await,
+    );
+    register(&name, json!({ "cni": name })).await;
+    node.first("the gate", is_gated).await;
+    denied.first("the refused pod to be stopped", in_phase("Failed")).await;
+    let stops = async || space.kubectl("get replicasets -l drainkeeper.io/stopped -o name").await.lines().count();
+    assert_eq!(stops().await, 1);
+
+    try_run("helm", "rollback drainkeeper -n drainkeeper --wait --force-conflicts").await.unwrap();
+    assert!(!is_gated(&crate::kube::get(&format!("/api/v1/nodes/{name}")).await));
+    assert_eq!(stops().await, 0);
+    kubectl(&format!("delete -n gate-rules daemonset/cni node/{name} --wait=false")).await;
+    drop(space);
+    upgrade(&switch(true)).await;
 }

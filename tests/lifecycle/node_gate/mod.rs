@@ -8,7 +8,7 @@ use drainkeeper::lifecycle::node_gate::{TAINT, gated_nodes};
 use serde_json::{Value, json};
 
 use crate::kube::timeline::{Timeline, is_ready};
-use crate::kube::{apply, drainkeeper, event, feed, kubectl, list, text};
+use crate::kube::{apply, drainkeeper, event, feed, kubectl, metrics_pages, text};
 use crate::support::until;
 
 fn taints(node: &Value) -> Vec<String> {
@@ -38,17 +38,12 @@ fn daemon_set(namespace: &str, name: &str, pool: &str, tolerated: &[&str], mut p
     json!({ "apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": { "namespace": namespace, "name": name }, "spec": spec })
 }
 
-/// A metric, summed over the coordinator's replicas.
+/// A metric, summed over the modules' pods.
 pub(super) async fn metric(name: &str) -> u64 {
-    let (client, mut sum) = (kube::Client::try_default().await.unwrap(), 0);
-    let pods = list("/api/v1/namespaces/drainkeeper/pods?labelSelector=app.kubernetes.io/component=coordinator").await;
-    for pod in pods {
-        let path = format!("/api/v1/namespaces/drainkeeper/pods/{}:9090/proxy/metrics", text(&pod["metadata"]["name"]));
-        let page = client.request_text(http::Request::get(path).body(Vec::new()).unwrap()).await.unwrap_or_default();
-        sum +=
-            page.lines().find_map(|line| line.strip_prefix(&format!("drainkeeper_{name} "))?.parse().ok()).unwrap_or(0);
-    }
-    sum
+    let value = |page: &String| {
+        page.lines().find_map(|line| line.strip_prefix(&format!("drainkeeper_{name} "))?.parse::<u64>().ok())
+    };
+    metrics_pages("lifecycle").await.iter().filter_map(value).sum()
 }
 
 /// A Node with no kubelet, which costs no CPU: the test reports its pods' status. Returns it as it was admitted.
@@ -103,7 +98,7 @@ async fn the_taint_follows_the_daemon_sets_that_select_the_node() {
     let start = Instant::now();
     drainkeeper("uninstall --only node-gate").await;
     let opened = node.next(start, "the clean-up to open it", |node| !is_gated(node)).await.0;
-    let closed = node.next(opened, "the coordinator, which still runs, to close it", is_gated).await.0;
+    let closed = node.next(opened, "the module, which still runs, to close it", is_gated).await.0;
     kubectl(&format!("label node {name} drainkeeper.io/node-gate=false")).await;
     node.next(closed, "the label to open it", |node| !is_gated(node)).await;
     assert!(!node.ever(|node| !taints(node).contains(&"gate-rules".into())), "another's taint was lost");

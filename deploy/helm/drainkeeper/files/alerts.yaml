@@ -18,48 +18,77 @@ groups:
           description: The store is away or full, so new sessions are kept only in memory. The replica's log has the cause.
       # A brief fault is shown for one minute, so this alert fires only for a fault that lasts or recurs.
       - alert: DrainkeeperFault
-        expr: max by (kind) (drainkeeper_fault) == 1
+        expr: max by (kind) (drainkeeper_fault{kind!~"no_.*|handshakes_refused|webhook_unreachable|config_rejected"}) == 1
         for: 2m
         labels: { severity: warning }
         annotations:
           summary: A drainkeeper replica has the fault {{ $labels.kind }}.
           description: That replica's log says what it means, and docs/operations.md says how it heals.
+      - alert: DrainkeeperNotProtecting
+        expr: max by (kind) (drainkeeper_fault{kind=~"no_.*|handshakes_refused|webhook_unreachable|config_rejected"}) == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: drainkeeper is running, but sessions are not protected ({{ $labels.kind }}).
+          description: "`drainkeeper doctor` has the cause and the fix."
+      - alert: DrainkeeperProxiesUnconnected
+        expr: min(drainkeeper_proxies{connected="false"}) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} of the mesh's proxies do not reach drainkeeper, and so pin nothing."
+          description: "`drainkeeper doctor` names those that call a labelled Service."
+      # Only istiod hears of a rejection, so this metric is istiod's.
+      - alert: DrainkeeperFiltersRejected
+        expr: sum(increase(pilot_total_xds_rejects{type="ecds"}[30m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A proxy has rejected a filter's configuration, which may be drainkeeper's.
+          description: "`drainkeeper doctor` names the callers of labelled Services that lack drainkeeper's filters."
       - alert: DrainkeeperReplicasSplit
-        expr: min(drainkeeper_replicas) < count(drainkeeper_replicas)
+        expr: min(drainkeeper_replicas) < count(count by (instance) (drainkeeper_replicas))
         for: 5m
         labels: { severity: warning }
         annotations:
           summary: drainkeeper's replicas do not all hear each other.
           description: Check that they use the same Valkey.
       - alert: DrainkeeperSessionsLost
-        expr: max(increase(drainkeeper_sessions_lost_total[10m])) > 0
+        expr: max by (namespace, service) (increase(drainkeeper_sessions_lost_by_service_total[10m])) > 0
         labels: { severity: warning }
         annotations:
-          summary: A pod was released while it had live sessions.
+          summary: A pod of {{ $labels.namespace }}/{{ $labels.service }} was released while it had live sessions.
+          description: Run `kubectl get events -A --field-selector reason=SessionsLost`.
+      # A Service that was deleted has no series of its own any more.
+      - alert: DrainkeeperSessionsLostWithService
+        expr: >-
+          max(increase(drainkeeper_sessions_lost_total[10m])) > 0
+          unless max(increase(drainkeeper_sessions_lost_by_service_total[10m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A Service was deleted while its draining pods had live sessions.
           description: Run `kubectl get events -A --field-selector reason=SessionsLost`.
       - alert: DrainkeeperPodsUnprotected
-        expr: max(drainkeeper_pods_unprotected) > 0
+        expr: max by (namespace, service) (drainkeeper_pods_unprotected_by_service) > 0
         for: 30m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $value }} pods of labelled Services have no hook."
+          summary: "{{ $value }} pods of {{ $labels.namespace }}/{{ $labels.service }} have no hook."
           description: Deleting them breaks their sessions. `drainkeeper doctor` names them.
       - alert: DrainkeeperOverLimit
-        expr: >-
-          sum(rate(drainkeeper_sessions_over_limit_total[5m])) + sum(rate(drainkeeper_requests_unfollowed_total[5m])) > 0
+        expr: sum by (namespace, service) (rate(drainkeeper_over_limit_by_service_total[5m])) > 0
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: New sessions are being served unpinned.
-          description: A Service has reached maxSessions or maxStreams, memory is short, or ids are longer than 4,096 bytes.
+          summary: New sessions of {{ $labels.namespace }}/{{ $labels.service }} are being served unpinned.
+          description: It has reached maxSessions or maxStreams, memory is short, or ids are longer than 4,096 bytes.
       - alert: DrainkeeperRequestsMissOwner
         expr: >-
-          sum(rate(drainkeeper_requests_landed_elsewhere_total[5m]))
-          > 0.01 * sum(rate(drainkeeper_requests_total{route="pinned"}[5m]))
+          sum by (namespace, service) (rate(drainkeeper_requests_landed_elsewhere_by_service_total[5m]))
+          > 0.01 * sum by (namespace, service) (rate(drainkeeper_requests_pinned_by_service_total[5m]))
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: More than 1% of pinned requests are answered by another pod.
+          summary: More than 1% of the pinned requests to {{ $labels.namespace }}/{{ $labels.service }} are answered by another pod.
           description: A proxy lacks the owner among its endpoints. Run `drainkeeper doctor`.
       - alert: DrainkeeperNodeGateOverdue
         expr: max(drainkeeper_node_gate_nodes_overdue) > 0

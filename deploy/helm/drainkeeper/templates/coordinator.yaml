@@ -1,3 +1,4 @@
+{{- $roots := .Values.istio.roots | default dict }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -18,35 +19,13 @@ spec:
       labels:
         {{- include "drainkeeper.coordinator" . | nindent 8 }}
         {{- include "drainkeeper.outsideMesh" . | nindent 8 }}
-      annotations:
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "9090"
-        {{- with .Values.podAnnotations }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+      annotations: {{ include "drainkeeper.podAnnotations" . }}
     spec:
       serviceAccountName: drainkeeper
       {{- include "drainkeeper.placement" . | nindent 6 }}
       {{- if .Values.ha.enabled }}
-      topologySpreadConstraints:
-        {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
-        - topologyKey: {{ . }}
-          maxSkew: 1
-          whenUnsatisfiable: ScheduleAnyway
-          matchLabelKeys: [pod-template-hash]
-          labelSelector:
-            matchLabels: {{- include "drainkeeper.coordinator" $ | nindent 14 }}
-        {{- end }}
-      # The zone spread above ignores nodes that have no zone, so this rule keeps the replicas apart on those.
-      affinity:
-        podAntiAffinity:
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              podAffinityTerm:
-                topologyKey: kubernetes.io/hostname
-                labelSelector:
-                  matchLabels: {{- include "drainkeeper.coordinator" . | nindent 20 }}
-      {{- else if .Values.persistence.enabled }}
+      {{- include "drainkeeper.spread" (include "drainkeeper.coordinator" .) | nindent 6 }}
+      {{- else if and .Values.persistence.enabled (not (include "drainkeeper.isOpenShift" .)) }}
       securityContext: { fsGroup: 65532 }
       {{- end }}
       containers:
@@ -73,7 +52,17 @@ spec:
             - {{ printf "--cluster-domain=%s" .Values.clusterDomain | quote }}
             - {{ printf "--hook-image=%s" (include "drainkeeper.image" .) | quote }}
             - --hook-pull-policy={{ .Values.image.pullPolicy }}
+            {{- range .Values.webhook.imagePullSecrets }}
+            - {{ printf "--hook-pull-secret=%s" .name | quote }}
+            {{- end }}
+            - --webhook-port={{ include "drainkeeper.webhookPort" . }}
             {{- if .Values.istio.enabled }}
+            {{- with $roots.configMap }}
+            - {{ printf "--istio-roots-config-map=%s" . | quote }}
+            {{- end }}
+            {{- if $roots.volume }}
+            - {{ printf "--istio-roots-file=/mesh-roots/%s" ($roots.file | default "root-cert.pem") | quote }}
+            {{- end }}
             - {{ printf "--istio-root-namespace=%s" .Values.istio.rootNamespace | quote }}
             {{- range .Values.istio.namespaces }}
             - {{ printf "--istio-namespaces=%v" . | quote }}
@@ -83,11 +72,6 @@ spec:
             {{- end }}
             {{- if .Values.plainEnvoy.enabled }}
             - --plain-envoy
-            {{- end }}
-            {{- range $module := list "jobs" "startup" "nodeGate" "restartGuard" }}
-            {{- if (index $.Values $module).enabled }}
-            {{- include (printf "drainkeeper.%s.args" $module) $ | trim | nindent 12 }}
-            {{- end }}
             {{- end }}
           env:
             - { name: RUST_LOG, value: {{ quote .Values.logLevel }} }
@@ -101,43 +85,40 @@ spec:
             - { name: SSL_CERT_FILE, value: /valkey/ca.crt }
             {{- end }}
           ports:
-            - { name: webhook, containerPort: 8443 }
+            - { name: webhook, containerPort: {{ include "drainkeeper.webhookPort" . }} }
             - { name: mesh, containerPort: 7443 }
             - { name: metrics, containerPort: 9090 }
             {{- if .Values.plainEnvoy.enabled }}
             - { name: xds, containerPort: 7071 }
             {{- end }}
-          startupProbe:
-            httpGet: { path: /readyz, port: metrics }
-            periodSeconds: 1
-            failureThreshold: 600
-          readinessProbe:
-            httpGet: { path: /readyz, port: metrics }
-            periodSeconds: 2
-            timeoutSeconds: 2
-          livenessProbe:
-            httpGet: { path: /healthz, port: metrics }
-            timeoutSeconds: 5
+          {{- include "drainkeeper.probes" . | nindent 10 }}
           resources: {{ include "drainkeeper.coordinator.resources" . }}
           {{- include "drainkeeper.restricted" . | nindent 10 }}
-      {{- if .Values.ha.enabled }}
-      {{- with .Values.valkey.caSecret }}
+      {{- if or (not .Values.ha.enabled) .Values.valkey.caSecret $roots.volume }}
           volumeMounts:
-            - { name: valkey, mountPath: /valkey, readOnly: true }
-      volumes:
-        - name: valkey
-          secret: { secretName: {{ quote . }}, items: [{ key: ca.crt, path: ca.crt }] }
-      {{- end }}
-      {{- else }}
-          volumeMounts:
+            {{- if not .Values.ha.enabled }}
             - { name: state, mountPath: /state }
+            {{- else if .Values.valkey.caSecret }}
+            - { name: valkey, mountPath: /valkey, readOnly: true }
+            {{- end }}
+            {{- if $roots.volume }}
+            - { name: mesh-roots, mountPath: /mesh-roots, readOnly: true }
+            {{- end }}
       volumes:
+        {{- if not .Values.ha.enabled }}
         - name: state
           {{- if .Values.persistence.enabled }}
           persistentVolumeClaim: { claimName: drainkeeper }
           {{- else }}
           emptyDir: {}
           {{- end }}
+        {{- else if .Values.valkey.caSecret }}
+        - name: valkey
+          secret: { secretName: {{ quote .Values.valkey.caSecret }}, items: [{ key: ca.crt, path: ca.crt }] }
+        {{- end }}
+        {{- with $roots.volume }}
+        - {{ merge (dict "name" "mesh-roots") . | toJson }}
+        {{- end }}
       {{- end }}
 {{- if .Values.ha.enabled }}
 ---

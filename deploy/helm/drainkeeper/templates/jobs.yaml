@@ -16,7 +16,7 @@
   timeoutSeconds: 3
   reinvocationPolicy: IfNeeded
   clientConfig:
-    service: { name: drainkeeper, namespace: {{ $.Release.Namespace }}, port: 8443, path: /admit/jobs }
+    service: { name: drainkeeper-lifecycle, namespace: {{ $.Release.Namespace }}, port: 8443, path: /admit/jobs }
   rules:
     - { apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced }
   matchConditions:
@@ -24,16 +24,12 @@
   objectSelector:
     matchExpressions:
       - { key: drainkeeper.io/finish-sidecars, operator: {{ eq $labelled "pod" | ternary "Exists" "DoesNotExist" }} }
-  {{- if or (eq $labelled "namespace") $.Values.webhook.excludedNamespaces }}
   namespaceSelector:
     matchExpressions:
       {{- if eq $labelled "namespace" }}
       - { key: drainkeeper.io/finish-sidecars, operator: Exists }
       {{- end }}
-      {{- with $.Values.webhook.excludedNamespaces }}
-      - { key: kubernetes.io/metadata.name, operator: NotIn, values: {{ toJson . }} }
-      {{- end }}
-  {{- end }}
+      {{- include "drainkeeper.excludedNamespaces" $ | nindent 6 }}
 {{- end }}
 {{- end }}
 
@@ -54,5 +50,5 @@ metadata:
   name: drainkeeper-jobs
   labels: {{- include "drainkeeper.labels" . | nindent 4 }}
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: drainkeeper-jobs }
-subjects: [{ kind: ServiceAccount, name: drainkeeper, namespace: {{ .Release.Namespace }} }]
+subjects: [{ kind: ServiceAccount, name: drainkeeper-lifecycle, namespace: {{ .Release.Namespace }} }]
 {{- end }}

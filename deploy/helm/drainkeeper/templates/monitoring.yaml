@@ -12,6 +12,8 @@ spec:
     matchLabels: { app.kubernetes.io/name: drainkeeper }
   endpoints:
     - port: http-metrics
+      # The labels namespace and service name the user's Service, and not the one that is scraped.
+      honorLabels: true
 {{- end }}
 {{- if .alerts }}
 ---

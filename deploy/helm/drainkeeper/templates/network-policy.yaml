@@ -12,7 +12,7 @@ spec:
   ingress:
     # These ports are open to all, because any pod may have a hook or a proxy, and no selector can match the API server.
     # Both ports check their callers.
-    - ports: [{ port: 8443 }, { port: 7443 }]
+    - ports: [{ port: {{ include "drainkeeper.webhookPort" . }} }, { port: 7443 }]
     - ports: [{ port: 9090 }]
       {{- with .Values.networkPolicy.metricsFrom }}
       from: {{ toJson . }}
@@ -21,6 +21,25 @@ spec:
     - ports: [{ port: 7071 }]
       from: {{ toJson .Values.networkPolicy.plainEnvoyFrom }}
     {{- end }}
+{{- if include "drainkeeper.modules" . }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: drainkeeper-lifecycle
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "drainkeeper.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "drainkeeper.lifecycle" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{ port: {{ include "drainkeeper.webhookPort" . }} }]
+    - ports: [{ port: 9090 }]
+      {{- with .Values.networkPolicy.metricsFrom }}
+      from: {{ toJson . }}
+      {{- end }}
+{{- end }}
 {{- if and .Values.ha.enabled (not .Values.valkey.url) }}
 ---
 apiVersion: networking.k8s.io/v1

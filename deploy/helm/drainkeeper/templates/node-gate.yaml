@@ -29,7 +29,7 @@
   timeoutSeconds: 3
   reinvocationPolicy: IfNeeded
   clientConfig:
-    service: { name: drainkeeper, namespace: {{ .Release.Namespace }}, port: 8443, path: /admit/nodes }
+    service: { name: drainkeeper-lifecycle, namespace: {{ .Release.Namespace }}, port: 8443, path: /admit/nodes }
   rules:
     - { apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [CREATE, UPDATE], scope: Cluster }
   matchConditions:
@@ -64,5 +64,5 @@ metadata:
   name: drainkeeper-node-gate
   labels: {{- include "drainkeeper.labels" . | nindent 4 }}
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: drainkeeper-node-gate }
-subjects: [{ kind: ServiceAccount, name: drainkeeper, namespace: {{ .Release.Namespace }} }]
+subjects: [{ kind: ServiceAccount, name: drainkeeper-lifecycle, namespace: {{ .Release.Namespace }} }]
 {{- end }}

@@ -27,7 +27,7 @@ rules:
     resourceNames: [drainkeeper]
     verbs: [get, update]
   {{- if .Values.istio.enabled }}
-  - { apiGroups: [""], resources: [configmaps], resourceNames: [istio-ca-root-cert], verbs: [get] }
+  - { apiGroups: [""], resources: [configmaps], resourceNames: [{{ (.Values.istio.roots).configMap | default "istio-ca-root-cert" | quote }}], verbs: [get] }
   - { apiGroups: [networking.istio.io], resources: [destinationrules, virtualservices], verbs: [list, watch] }
   - { apiGroups: [gateway.networking.k8s.io], resources: [httproutes, grpcroutes], verbs: [list, watch] }
   - { apiGroups: [networking.k8s.io], resources: [ingresses], verbs: [list, watch] }

@@ -18,13 +18,15 @@
   failurePolicy: Ignore
   timeoutSeconds: 3
   clientConfig:
-    service: { name: drainkeeper, namespace: {{ .Release.Namespace }}, port: 8443, path: /admit/restarts }
+    service: { name: drainkeeper-lifecycle, namespace: {{ .Release.Namespace }}, port: 8443, path: /admit/restarts }
   rules:
     - { apiGroups: [""], apiVersions: [v1], resources: [pods, replicationcontrollers], operations: [CREATE, UPDATE] }
     - apiGroups: [apps, batch]
       apiVersions: [v1]
       resources: [deployments, replicasets, statefulsets, daemonsets, jobs, cronjobs]
       operations: [CREATE, UPDATE]
+  namespaceSelector:
+    matchExpressions: {{- include "drainkeeper.managedNamespaces" . | nindent 6 }}
   matchConditions:
     - name: condition-is-new-or-changed
       expression: >-
@@ -59,5 +61,5 @@ metadata:
   name: drainkeeper-restart-guard
   labels: {{- include "drainkeeper.labels" . | nindent 4 }}
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: drainkeeper-restart-guard }
-subjects: [{ kind: ServiceAccount, name: drainkeeper, namespace: {{ .Release.Namespace }} }]
+subjects: [{ kind: ServiceAccount, name: drainkeeper-lifecycle, namespace: {{ .Release.Namespace }} }]
 {{- end }}

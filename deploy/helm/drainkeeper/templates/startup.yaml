@@ -1,5 +1,8 @@
 {{- define "drainkeeper.startup.args" }}
 - --startup
+{{- range .Values.webhook.imagePullSecrets }}
+- {{ printf "--startup-pull-secret=%s" .name | quote }}
+{{- end }}
 {{- if hasKey .Values.startup "nativeSidecars" }}
 - {{ printf "--startup-native-sidecars=%v" .Values.startup.nativeSidecars | quote }}
 {{- end }}
@@ -14,7 +17,7 @@
   timeoutSeconds: 3
   reinvocationPolicy: IfNeeded
   clientConfig:
-    service: { name: drainkeeper, namespace: {{ .Release.Namespace }}, port: 8443, path: /admit/startup }
+    service: { name: drainkeeper-lifecycle, namespace: {{ .Release.Namespace }}, port: 8443, path: /admit/startup }
   rules:
     - { apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced }
   matchConditions:
@@ -22,11 +25,8 @@
       expression: >-
         has(object.metadata.annotations) &&
         ['drainkeeper.io/wait-for', 'drainkeeper.io/post-start'].exists(key, key in object.metadata.annotations)
-  {{- with .Values.webhook.excludedNamespaces }}
   namespaceSelector:
-    matchExpressions:
-      - { key: kubernetes.io/metadata.name, operator: NotIn, values: {{ toJson . }} }
-  {{- end }}
+    matchExpressions: {{- include "drainkeeper.excludedNamespaces" . | nindent 6 }}
 {{- end }}
 
 {{- if .Values.startup.enabled }}
@@ -45,5 +45,5 @@ metadata:
   name: drainkeeper-startup
   labels: {{- include "drainkeeper.labels" . | nindent 4 }}
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: drainkeeper-startup }
-subjects: [{ kind: ServiceAccount, name: drainkeeper, namespace: {{ .Release.Namespace }} }]
+subjects: [{ kind: ServiceAccount, name: drainkeeper-lifecycle, namespace: {{ .Release.Namespace }} }]
 {{- end }}

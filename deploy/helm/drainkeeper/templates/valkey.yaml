@@ -20,7 +20,13 @@ spec:
     spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 10
-      securityContext: {{ toJson .Values.valkey.podSecurityContext }}
+      {{- $security := deepCopy (.Values.valkey.podSecurityContext | default dict) }}
+      {{- range $key, $value := $security }}
+      {{- if and (include "drainkeeper.isOpenShift" $) (eq (toString $value) "999") }}
+      {{- $_ := unset $security $key }}
+      {{- end }}
+      {{- end }}
+      securityContext: {{ toJson $security }}
       {{- include "drainkeeper.placement" . | nindent 6 }}
       containers:
         - name: valkey

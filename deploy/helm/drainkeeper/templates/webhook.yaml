@@ -3,7 +3,7 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: drainkeeper
-  labels: {{- include "drainkeeper.labels" . | nindent 4 }}
+  {{- include "drainkeeper.webhookMetadata" . | nindent 2 }}
 webhooks:
   - name: pods.drainkeeper.io
     admissionReviewVersions: [v1]
@@ -20,11 +20,8 @@ webhooks:
     objectSelector:
       matchExpressions:
         - { key: app.kubernetes.io/name, operator: NotIn, values: [drainkeeper] }
-    {{- with .Values.webhook.excludedNamespaces }}
     namespaceSelector:
-      matchExpressions:
-        - { key: kubernetes.io/metadata.name, operator: NotIn, values: {{ toJson . }} }
-    {{- end }}
+      matchExpressions: {{- include "drainkeeper.excludedNamespaces" . | nindent 8 }}
   {{- /* The coordinator recognises the listed users by the webhook's path, so a change to the list restarts nothing. */}}
   {{- $listed := .Values.webhook.outlastEvictionsBy | default list }}
   {{- $isListed := printf "request.userInfo.username in %s" (toJson $listed) }}
@@ -50,14 +47,44 @@ webhooks:
       - name: users
         expression: {{ quote .users }}
       {{- end }}
-    {{- with $.Values.webhook.excludedNamespaces }}
     namespaceSelector:
-      matchExpressions:
-        - { key: kubernetes.io/metadata.name, operator: NotIn, values: {{ toJson . }} }
-    {{- end }}
+      matchExpressions: {{- include "drainkeeper.excludedNamespaces" $ | nindent 8 }}
   {{- end }}
-  {{- range $module := list "jobs" "startup" "nodeGate" "restartGuard" }}
-  {{- if (index $.Values $module).enabled }}
-  {{- include (printf "drainkeeper.%s.webhooks" $module) $ | trim | nindent 2 }}
-  {{- end }}
-  {{- end }}
+  {{- include "drainkeeper.probeWebhook" (dict "root" . "name" "drainkeeper") | nindent 2 }}
+
+{{- define "drainkeeper.webhookMetadata" -}}
+labels: {{- include "drainkeeper.labels" . | nindent 2 }}
+annotations:
+  # AKS would add terms to each namespaceSelector, with which the next upgrade conflicts.
+  admissions.enforcer/disabled: "true"
+{{- end }}
+
+{{- /* AKS's own namespaces, which it would have excluded. */}}
+{{- define "drainkeeper.managedNamespaces" -}}
+- { key: kubernetes.azure.com/managedby, operator: NotIn, values: [aks] }
+{{- end }}
+
+{{- define "drainkeeper.excludedNamespaces" -}}
+{{ include "drainkeeper.managedNamespaces" . }}
+{{- with .Values.webhook.excludedNamespaces }}
+- { key: kubernetes.io/metadata.name, operator: NotIn, values: {{ toJson . }} }
+{{- end }}
+{{- end }}
+
+{{- /* It matches only a dry run of drainkeeper's own, whose answer shows that the API server reaches the Service.
+Arguments: root and name. */}}
+{{- define "drainkeeper.probeWebhook" -}}
+- name: probe.drainkeeper.io
+  admissionReviewVersions: [v1]
+  sideEffects: None
+  failurePolicy: Ignore
+  timeoutSeconds: 3
+  clientConfig:
+    service: { name: {{ .name }}, namespace: {{ .root.Release.Namespace }}, port: 8443, path: /admit/probe }
+  rules:
+    - { apiGroups: [coordination.k8s.io], apiVersions: [v1], resources: [leases], operations: [CREATE], scope: Namespaced }
+  namespaceSelector:
+    matchLabels: { kubernetes.io/metadata.name: {{ quote .root.Release.Namespace }} }
+  objectSelector:
+    matchLabels: { drainkeeper.io/probe: {{ .name }} }
+{{- end }}
