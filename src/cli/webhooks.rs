@@ -53,7 +53,8 @@ async fn try_one(client: &Client, name: &str, expected: &str) -> anyhow::Result<
         webhooks.iter().all(|webhook| webhook.client_config.ca_bundle.is_some()),
         "{object}: caBundle: is empty, since no pod of the Deployment {name} is running; see why in its Events"
     );
-    let served: Option<String> = probe::ask(client, name).await.map_err(plain).context("the probe's dry run")?;
+    let served: Option<String> =
+        probe::ask(client, client.default_namespace(), name).await.map_err(plain).context("the probe's dry run")?;
     ensure!(
         served.as_deref() == Some(expected),
         "{object}: the API server gets no answer from the new pods of the Deployment {name}, so new pods would miss \

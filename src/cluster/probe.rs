@@ -26,11 +26,12 @@ pub fn router(served: String) -> Router {
     Router::new().route("/admit/probe", post(answer))
 }
 
-/// What the process behind `configuration` serves. `None` if the API server got no answer from it.
-pub async fn ask(client: &Client, configuration: &str) -> kube::Result<Option<String>> {
+/// What the process behind `configuration` serves. `None` if the API server got no answer from it. `namespace` is
+/// drainkeeper's own.
+pub async fn ask(client: &Client, namespace: &str, configuration: &str) -> kube::Result<Option<String>> {
     let labels = Some([(LABEL.into(), configuration.into())].into());
     let metadata = ObjectMeta { name: Some("drainkeeper-probe".into()), labels, ..ObjectMeta::default() };
     let dry_run = PostParams { dry_run: true, field_manager: None };
-    let admitted = Api::default_namespaced(client.clone()).create(&dry_run, &Lease { metadata, spec: None }).await?;
+    let admitted = Api::namespaced(client.clone(), namespace).create(&dry_run, &Lease { metadata, spec: None }).await?;
     Ok(admitted.annotations().get(ANSWER).cloned())
 }

@@ -129,7 +129,7 @@ pub type Tier = Vec<(String, u16)>;
 
 /// The cluster that leads to the coordinator.
 pub fn coordinator_cluster(tiers: &[Tier], crowd: Crowd) -> Value {
-    let (retry, unused) = if crowd == Crowd::Few { ("0.05s", "0.5s") } else { ("1s", "30s") };
+    let (retry, unused) = if crowd == Crowd::Few { ("0.05s", "0.5s") } else { ("1s", "10s") };
     // A failed health check closes no HTTP connection, but an unanswered ping does. The proxy then puts its open questions
     // to another replica before they time out. In a mesh, only a connection that is in use is pinged that often.
     let pings = json!({
@@ -155,6 +155,9 @@ pub fn coordinator_cluster(tiers: &[Tier], crowd: Crowd) -> Value {
     if crowd == Crowd::Mesh {
         // Proxies get this cluster at the same moment, and would go on checking in step.
         cluster["health_checks"][0]["interval_jitter_percent"] = MESH_JITTER_PERCENT.into();
+        // Envoy tells a cluster that is in use by one of its counters, and Istio keeps only those with certain prefixes.
+        // Under its own name this cluster would always count as idle.
+        cluster["alt_stat_name"] = "xds-grpc-drainkeeper".into();
     }
     cluster["common_lb_config"] = json!({ "healthy_panic_threshold": { "value": 0 }, "update_merge_window": "0s" });
     cluster

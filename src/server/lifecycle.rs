@@ -1,8 +1,11 @@
 //! The process that runs the lifecycle modules. It shares no right, key or pod with the coordinator.
 
+use std::time::Duration;
+
 use anyhow::Context;
 use kube::{Client, Resource};
-use tokio::time::sleep;
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::certificates::Certificates;
@@ -14,6 +17,8 @@ use super::{LAST_CALLS, http, modules};
 use crate::cluster::events::Events;
 use crate::cluster::{LIFECYCLE, lease, probe};
 use crate::lifecycle;
+
+const PROBE_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -69,7 +74,21 @@ async fn start(options: Options, closing: CancellationToken) -> anyhow::Result<T
     let site = webhooks.merge(probe::router(names.join(",").replace(' ', "-"))).into();
     let listener = bind_all(own_ip, webhook_port).await?;
     tasks.spawn("webhook server", http::serve(listener, health.port(Limits::WEBHOOK), Some(tls), site, closing));
+    tasks.spawn("self-check", probe_webhooks(context));
     health.done("modules");
     tracing::info!("serving");
     Ok(tasks)
+}
+
+/// The webhooks fail open, so only this shows when the API server does not reach them.
+async fn probe_webhooks(context: lifecycle::Context) -> anyhow::Result<()> {
+    let (client, reachable): (&Client, Gauge) = (&context.client, Gauge::default());
+    let help: &str = "1 while the API server gets an answer from the lifecycle modules' webhooks";
+    context.metrics.lock().register("module_webhooks_reachable", help, reachable.clone());
+    loop {
+        if let Ok(Ok(served)) = timeout(PROBE_EVERY, probe::ask(client, client.default_namespace(), LIFECYCLE)).await {
+            reachable.set(served.is_some().into());
+        }
+        sleep(PROBE_EVERY).await;
+    }
 }

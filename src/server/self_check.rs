@@ -87,7 +87,10 @@ impl SelfCheck {
             let existing = timeout(API_TIMEOUT, filters::existing(&self.client)).await.ok()?.ok()?;
             Some(filters::missing(istio.filter_namespaces(), &existing).next().is_some())
         };
-        let answer = timeout(API_TIMEOUT, probe::ask(&self.client, US)).await.ok().and_then(Result::ok);
+        let answer = timeout(API_TIMEOUT, probe::ask(&self.client, self.client.default_namespace(), US))
+            .await
+            .ok()
+            .and_then(Result::ok);
         [
             (FaultKind::WebhookUnreachable, answer.map(|served| served.is_none())),
             (FaultKind::NoMeshRoots, Some(has_mesh && !has_roots)),

@@ -24,7 +24,7 @@ tests:
       - { series: 'drainkeeper_fault{kind="store_full"}', values: 1+0x60 }
       - { series: 'drainkeeper_fault{kind="no_mesh_roots"}', values: 1+0x60 }
       - { series: 'drainkeeper_proxies{connected="false"}', values: 4+0x60 }
-      - { series: 'pilot_total_xds_rejects{type="ecds"}', values: 0+1x60 }
+      - { series: 'pilot_total_xds_rejects{type="cds"}', values: _x40 1+0x20 }
       - { series: drainkeeper_sessions_lost_total, values: 0+1x60 }
       - { series: 'drainkeeper_sessions_lost_by_service_total{namespace="shop",service="chat"}', values: 0+1x60 }
       - { series: 'drainkeeper_pods_unprotected_by_service{namespace="shop",service="chat"}', values: 2+0x60 }

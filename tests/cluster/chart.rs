@@ -91,7 +91,8 @@ async fn the_coordinator_finds_the_memory_limit_that_the_chart_gave_it() {
 #[tokio::test]
 #[ignore = "needs a cluster; `make test` runs it"]
 async fn every_alert_and_every_panel_is_a_valid_query_of_real_metrics() {
-    let objects: Vec<Value> = serde_saphyr::from_multiple(&render(MONITORED).await.unwrap()).unwrap();
+    let objects: Vec<Value> =
+        serde_saphyr::from_multiple(&render(&format!("{MONITORED},jobs.enabled=true")).await.unwrap()).unwrap();
     let of_kind = |kind: &str| objects.iter().find(|object| object["kind"] == kind).unwrap();
     let port = &of_kind("ServiceMonitor")["spec"]["endpoints"][0]["port"];
     assert_eq!(
@@ -99,7 +100,8 @@ async fn every_alert_and_every_panel_is_a_valid_query_of_real_metrics() {
             .iter()
             .filter(|it| it["kind"] == "Service" && it["spec"]["ports"].to_string().contains(&port.to_string()))
             .count(),
-        1
+        2,
+        "one for the coordinator, and one for the modules"
     );
 
     let dashboard: Value = serde_json::from_str(&text(&of_kind("ConfigMap")["data"]["drainkeeper.json"])).unwrap();
@@ -110,6 +112,7 @@ async fn every_alert_and_every_panel_is_a_valid_query_of_real_metrics() {
         .as_array_mut()
         .unwrap()
         .push(json!({ "name": "dashboard", "rules": targets.map(as_rule).collect::<Vec<_>>() }));
+    assert!(rules["groups"][0]["rules"].to_string().contains("DrainkeeperModulesDown"));
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, rules.to_string()).unwrap();
     try_run("promtool", &format!("check rules {}", file.path().display())).await.unwrap();

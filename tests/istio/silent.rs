@@ -57,9 +57,9 @@ mod alone {
         kubectl("delete envoyfilter -n default bad").await;
         expect_sound(&workload).await;
 
-        // Another team's filter takes one of ours out of the client's listeners.
+        // Another team's filter takes one of ours out of one of the client's listeners.
         let chain = json!({ "filter": { "name": "envoy.filters.network.http_connection_manager", "subFilter": { "name": "drainkeeper.pin" } } });
-        let place = json!({ "context": "SIDECAR_OUTBOUND", "listener": { "filterChain": chain } });
+        let place = json!({ "context": "SIDECAR_OUTBOUND", "listener": { "portNumber": 80, "filterChain": chain } });
         let removal = filter(
             "default",
             "removal",
@@ -90,8 +90,9 @@ mod alone {
             get("/api/v1/namespaces/drainkeeper/configmaps/kube-root-ca.crt").await["data"]["ca.crt"].take();
         let metadata = json!({ "namespace": "drainkeeper", "name": "other-roots" });
         apply(&[json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": { "root-cert.pem": unrelated } })]).await;
-        doctor::expect(&workload.namespace, &["handshakes-refused", "never-asks"]).await;
         expect_sample(r#"fault{kind="handshakes_refused"} 1"#).await;
+        expect_pinned(&workload, false).await;
+        doctor::expect(&workload.namespace, &["handshakes-refused", "never-asks"]).await;
         expect_sample(r#"proxies{connected="true"} 0"#).await;
 
         upgrade("--set istio.roots.volume.configMap.name=istio-ca-root-cert").await;
@@ -121,7 +122,7 @@ mod alone {
 
     #[tokio::test]
     #[ignore = "needs a cluster with Istio; `make test` runs it"]
-    async fn a_change_of_the_health_checks_cuts_no_stream() {
+    async fn a_busy_proxy_checks_health_often_and_a_change_of_the_checks_cuts_no_stream() {
         let workload = Spec::new("checks").replicas(3).deploy().await;
         let mut streams = Vec::new();
         for (client, kind) in [
@@ -135,12 +136,12 @@ mod alone {
         let path = "/apis/networking.istio.io/v1alpha3/namespaces/istio-system/envoyfilters/drainkeeper-filters";
         let older = get(path).await["spec"]
             .to_string()
-            .replace(r#""no_traffic_healthy_interval":"30s""#, r#""no_traffic_healthy_interval":"2s""#);
+            .replace(r#""no_traffic_healthy_interval":"10s""#, r#""no_traffic_healthy_interval":"2s""#);
         let mut object = filter("istio-system", "drainkeeper-filters", Value::Null);
         object["spec"] = serde_json::from_str(&older).unwrap();
         apply(&[object]).await;
         // The coordinator puts its own back, as an upgrade would.
-        for interval in ["2s", "30s"] {
+        for interval in ["2s", "10s"] {
             let has_it = async || {
                 let dump = crate::kube::proxy_admin(
                     "default",
@@ -156,5 +157,58 @@ mod alone {
         for stream in &streams {
             assert!(stream.works().await);
         }
+
+        // At the idle pace, its three checks every 10 s would take minutes to add up to this.
+        let attempts = async || -> u64 {
+            let stats =
+                crate::kube::proxy_admin("default", "client", "stats?filter=drainkeeper.health_check.attempt").await;
+            stats.trim().rsplit(' ').next().unwrap().parse().unwrap()
+        };
+        let before = attempts().await;
+        Session::open(&workload.client, Kind::Header).await;
+        until("frequent checks", 60, async || (attempts().await > before + 40).then_some(())).await;
+    }
+
+    #[tokio::test]
+    #[ignore = "needs a cluster with Istio; `make test` runs it"]
+    async fn a_root_namespace_that_istiod_does_not_watch_and_istios_own_session_filter_are_found() {
+        let workload = Spec::new("istiod").replicas(3).deploy().await;
+        expect_sound(&workload).await;
+        let original = text(&get("/api/v1/namespaces/istio-system/configmaps/istio").await["data"]["mesh"]);
+        let set_mesh = async |mesh: &str| {
+            let metadata = json!({ "namespace": "istio-system", "name": "istio" });
+            apply(&[
+                json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": { "mesh": mesh } }),
+            ])
+            .await;
+        };
+        let others = json!([{ "matchExpressions": [{ "key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": ["istio-system"] }] }]);
+        set_mesh(&format!("{original}\ndiscoverySelectors: {others}\n")).await;
+        expect_pinned(&workload, false).await;
+        doctor::expect(&workload.namespace, &["config-rejected", "no-filters"]).await;
+        set_mesh(&original).await;
+        expect_sound(&workload).await;
+
+        let set_env = async |change: &str| {
+            kubectl(&format!(
+                "-n istio-system set env deployment/istiod PILOT_ENABLE_PERSISTENT_SESSION_FILTER{change}"
+            ))
+            .await;
+            kubectl("-n istio-system rollout status deployment/istiod").await;
+        };
+        let expect_cookie = async |is_wanted: bool| {
+            let has_cookie = async || {
+                let reply = workload.client.fresh().get("/use").await;
+                let has_cookie = reply.header("set-cookie").is_some_and(|it| it.starts_with("drainkeeper="));
+                (has_cookie == is_wanted).then_some(())
+            };
+            until(&format!("Istio's cookie: {is_wanted}"), 90, has_cookie).await;
+        };
+        set_env("=true").await;
+        expect_cookie(true).await;
+        doctor::expect(&workload.namespace, &["istio-mode"]).await;
+        set_env("-").await;
+        expect_cookie(false).await;
+        expect_sound(&workload).await;
     }
 }

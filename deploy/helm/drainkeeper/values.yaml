@@ -127,7 +127,7 @@ podAnnotations: {}
 # The lifecycle modules. Each is off until you enable it, and has its rights only then. They run in a Deployment of their
 # own, to which priorityClassName, nodeSelector, tolerations and podAnnotations apply too.
 lifecycle:
-  # For that Deployment and the chart's Jobs. When empty, they get `resources` as it is written above.
+  # For that Deployment and the chart's Jobs. When empty, they request 10m and 64Mi, and have any limits written above.
   resources: {}
 jobs:
   # Ends a pod's sidecars when its work has ended, in pods and namespaces labelled drainkeeper.io/finish-sidecars.

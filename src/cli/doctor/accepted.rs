@@ -1,8 +1,9 @@
 //! A finding that an annotation on its object accepts becomes a note, so that doctor can gate a pipeline.
 
 use clap::ValueEnum;
+use serde_json::Value;
 
-use super::survey::{Survey, text};
+use super::survey::{Survey, name_of, text};
 use super::{Check, Findings, Severity};
 use crate::cluster::PREFIX;
 use crate::cluster::service::ACCEPTED_FINDINGS;
@@ -11,8 +12,8 @@ use crate::session::settings::excerpt;
 pub fn apply(survey: &Survey, findings: &mut Findings) {
     let (key, mut misspelt): (String, Vec<(String, String)>) = (format!("{PREFIX}{ACCEPTED_FINDINGS}"), Vec::new());
     for finding in &mut findings.0 {
-        let Some(annotation) = annotation(survey, &finding.object, &key) else { continue };
-        for name in annotation.split([',', ' ', '\n', '\r', '\t']).filter(|name| !name.is_empty()) {
+        let Some(annotation) = annotation(survey, &finding.object) else { continue };
+        for name in names_in(annotation) {
             match Check::from_str(&name.replace('_', "-"), true) {
                 Ok(check) if check == finding.check && finding.severity != Severity::Note => {
                     finding.severity = Severity::Note;
@@ -29,11 +30,23 @@ pub fn apply(survey: &Survey, findings: &mut Findings) {
     }
 }
 
-/// `object` is as a finding names it: its kind, a space, and its name.
-fn annotation<'a>(survey: &'a Survey, object: &str, key: &str) -> Option<&'a str> {
-    let (kind, name) = object.split_once(' ')?;
-    // Every plural begins with its kind, but for a last y.
-    let stem: String = kind.to_ascii_lowercase().trim_end_matches('y').into();
-    let plural: &str = survey.objects.keys().find(|plural| plural.starts_with(&stem))?;
-    Some(text(&survey.find(plural, &name.into())?["metadata"]["annotations"][key]))
+/// The annotation of the object that a finding names: by its kind and its name, or as one of the two programs.
+pub fn annotation<'a>(survey: &'a Survey, object: &str) -> Option<&'a str> {
+    let found: &Value = match object.split_once(' ') {
+        None => survey.own_deployment(object)?,
+        Some(("istiod", place)) => survey.all("deployments").find(|it| {
+            it["metadata"]["labels"]["app"] == "istiod" && place == format!("in {}", name_of(it).namespace)
+        })?,
+        Some((kind, name)) => {
+            // Every plural begins with its kind, but for a last y.
+            let stem: String = kind.to_ascii_lowercase().trim_end_matches('y').into();
+            survey.find(survey.objects.keys().find(|plural| plural.starts_with(&stem))?, &name.into())?
+        }
+    };
+    Some(text(&found["metadata"]["annotations"][format!("{PREFIX}{ACCEPTED_FINDINGS}")]))
+}
+
+/// The checks that an annotation names, as they are written.
+pub fn names_in(annotation: &str) -> impl Iterator<Item = &str> {
+    annotation.split([',', ' ', '\n', '\r', '\t']).filter(|name| !name.is_empty())
 }

@@ -9,11 +9,11 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
 use super::Severity::{Error, Note};
-use super::survey::{Survey, map};
+use super::survey::{Survey, map, name_of};
 use super::{Check, Findings};
 use crate::cluster::inject::{HOOK_ANNOTATION, can_take_hook};
-use crate::cluster::plain;
 use crate::cluster::service::is_labelled;
+use crate::cluster::{LIFECYCLE, plain, probe};
 use crate::drain::model::Name;
 use crate::server::proto::Service;
 
@@ -32,6 +32,12 @@ pub async fn try_all(survey: &Survey, client: &Client) -> BTreeMap<Name, DryRun>
     let pods = names.filter_map(|name| Some((sample_pod(survey, &name)?, name)));
     let runs = pods.map(async |(pod, name)| (name.clone(), admit(client, &name.namespace, pod).await));
     futures::stream::iter(runs).buffer_unordered(AT_ONCE).collect().await
+}
+
+/// `None` if there are no modules, or the caller may not make the probe.
+pub async fn probe_modules(survey: &Survey, client: &Client) -> Option<bool> {
+    let namespace: String = name_of(survey.own_deployment(LIFECYCLE)?).namespace;
+    Some(probe::ask(client, &namespace, LIFECYCLE).await.ok()?.is_some())
 }
 
 /// A pod from the template of one of the Service's workloads, which the namespace's policies accept if any is.

@@ -53,8 +53,7 @@ fn localities(survey: &Survey, service: &Name, findings: &mut Findings) {
     });
     let mut settings: Vec<(String, &Value)> = rules.collect();
     if settings.is_empty() {
-        settings
-            .extend(survey.meshes.iter().map(|(name, mesh)| (format!("ConfigMap {name}"), &mesh["localityLbSetting"])));
+        settings.extend(survey.meshes().map(|(name, mesh)| (format!("ConfigMap {name}"), &mesh["localityLbSetting"])));
     }
     let has_any_region = |split: &Value| {
         split["to"].as_object().into_iter().flatten().any(|(to, _)| to.split('/').all(|part| part == "*"))

@@ -103,13 +103,23 @@ fn replicas(survey: &Survey, findings: &mut Findings) {
 
 /// The modules' webhooks fail open too.
 fn modules(survey: &Survey, findings: &mut Findings) {
-    let Some(home) = survey.coordinators().next().map(|pod| name_of(pod).namespace) else { return };
-    let name = Name::new(&home, LIFECYCLE);
-    if survey.find("deployments", &name).is_some_and(|it| it["status"]["readyReplicas"].as_u64().unwrap_or(0) == 0) {
+    let (deployment, object) = (survey.own_deployment(LIFECYCLE), format!("Deployment {LIFECYCLE}"));
+    let object: String = deployment.map_or(object, |it| format!("Deployment {}", name_of(it)));
+    if let Some(down) = deployment.filter(|it| it["status"]["readyReplicas"].as_u64().unwrap_or(0) == 0) {
+        let home: String = name_of(down).namespace;
         let fix: String =
             format!("correct what keeps its pods from running: kubectl -n {home} logs deployment/{LIFECYCLE}");
-        let problem: &str = "It has no ready pod, so the lifecycle modules do nothing";
-        findings.add(Error, Check::WebhookFails, &format!("Deployment {name}"), problem, &fix);
+        findings.add(
+            Error,
+            Check::WebhookFails,
+            &object,
+            "It has no ready pod, so the lifecycle modules do nothing",
+            &fix,
+        );
+    } else if survey.reaches_modules == Some(false) {
+        let problem: &str =
+            "The API server gets no answer from its webhooks, so new pods and nodes miss the lifecycle modules";
+        findings.add(Error, Check::WebhookFails, &object, problem, "let the API server reach its pods' webhook.port");
     }
 }
 

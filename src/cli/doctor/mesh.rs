@@ -20,7 +20,7 @@ pub fn check(survey: &Survey, findings: &mut Findings) {
     }
     let limited_to: Vec<&str> = survey.flag("istio-namespaces").collect();
     let homes: Vec<&str> = if limited_to.is_empty() { vec![survey.root_namespace()] } else { limited_to.clone() };
-    for (name, mesh) in &survey.meshes {
+    for (name, mesh) in survey.meshes() {
         let (object, root) = (format!("ConfigMap {name}"), mesh["rootNamespace"].as_str());
         let root: &str = root.unwrap_or(DEFAULT_ROOT_NAMESPACE);
         if root != survey.root_namespace() {

@@ -1,12 +1,14 @@
 //! Checks of what removes a service's nodes: managed node upgrades, and Karpenter.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
+use clap::ValueEnum;
 use serde_json::Value;
 
 use super::Severity::{Note, Warning};
 use super::survey::{Survey, settings_of, text};
-use super::{Check, Findings};
+use super::{Check, Findings, accepted};
 use crate::cluster::inject::HOOK_ANNOTATION;
 use crate::cluster::service::ACCEPTED_FINDINGS;
 use crate::drain::model::{Hook, Name};
@@ -102,7 +104,12 @@ impl HeldPod<'_> {
             Some(command) => {
                 let minutes: u64 = (self.whole_grace + MARGIN).as_secs().div_ceil(60);
                 // The cluster does not show the timeout, so only the annotation can clear the finding.
-                let accept: String = annotate(&format!("{ACCEPTED_FINDINGS}={}", Check::NodeUpgradeFails));
+                let written: &str =
+                    accepted::annotation(survey, &format!("Service {}", self.service)).unwrap_or_default();
+                let known = accepted::names_in(written).filter_map(|name| Check::from_str(name, true).ok());
+                let checks: BTreeSet<Check> = known.chain([Check::NodeUpgradeFails]).collect();
+                let checks: Vec<String> = checks.iter().map(Check::to_string).collect();
+                let accept: String = annotate(&format!("{ACCEPTED_FINDINGS}={}", checks.join(",")));
                 format!(
                     "raise that with `{command} {minutes}` and then {accept}; or end evicted pods sooner: {shorten}"
                 )

@@ -73,7 +73,7 @@ fn cause<'a>(
         |settings: &String| published_settings(survey, service).map_or(!settings.is_empty(), |it| it == settings);
     if !limited_to.is_empty() && !limited_to.contains(&pod.namespace.as_str()) {
         Some(Cause::LeftOut(&pod.namespace))
-    } else if !proxy.has_filters {
+    } else if !proxy.has_filters || called.has_bare_listener {
         Some(Cause::NoFilters)
     } else if !called.settings.iter().all(is_current) {
         Some(Cause::OldSettings)

@@ -39,6 +39,8 @@ pub struct ProxyState {
 pub struct CalledService {
     /// Our metadata on each of the Service's clusters that it has used. Empty for a cluster that has none.
     pub settings: BTreeSet<String>,
+    /// A listener that leads to those clusters lacks one of our filters.
+    pub has_bare_listener: bool,
     /// The virtual hosts that lead to those clusters and have our filters off.
     pub bare_hosts: BTreeSet<String>,
 }
@@ -85,9 +87,31 @@ async fn inspect(client: &Client, pod: &Value, hosts: &BTreeMap<String, Name>) -
         Ok(serde_json::from_str(&get(client, &name, port, &format!("/config_dump?resource={query}")).await?)?)
     };
     let clusters: String = format!("dynamic_active_clusters&name_regex={pattern}");
-    let (filters, clusters, routes) =
-        tokio::try_join!(dump("ecds_filters"), dump(&clusters), dump("dynamic_route_configs"))?;
-    Ok(read(&statistics, &filters, &clusters, &routes, hosts))
+    let (filters, clusters, routes, listeners) = tokio::try_join!(
+        dump("ecds_filters"),
+        dump(&clusters),
+        dump("dynamic_route_configs"),
+        dump("dynamic_listeners")
+    )?;
+    Ok(read(&statistics, &ConfigDump { filters, clusters, routes, listeners }, hosts))
+}
+
+/// Parts of the page `/config_dump`.
+struct ConfigDump {
+    filters: Value,
+    clusters: Value,
+    routes: Value,
+    listeners: Value,
+}
+
+/// The route configurations that some listener uses without all of our filters before them.
+fn unfiltered_routes(listeners: &Value) -> BTreeSet<&str> {
+    let active = items(&listeners["configs"]).map(|it| &it["active_state"]["listener"]);
+    let chains = active.flat_map(|it| items(&it["filter_chains"]).chain([&it["default_filter_chain"]]));
+    let managers = chains.flat_map(|chain| items(&chain["filters"])).map(|filter| &filter["typed_config"]);
+    let has_ours =
+        |it: &Value| chain::SLOTS.iter().all(|slot| items(&it["http_filters"]).any(|it| it["name"] == *slot));
+    managers.filter(|it| !has_ours(it)).filter_map(|it| it["rds"]["route_config_name"].as_str()).collect()
 }
 
 /// The clusters of `hosts` through which a request has gone. A line is `outbound|80||HOST::ADDRESS::rq_total::7`.
@@ -97,14 +121,10 @@ fn used_clusters<'a>(statistics: &'a str, hosts: &'a BTreeMap<String, Name>) -> 
     clusters.filter_map(|cluster| Some((cluster, hosts.get(cluster.rsplit('|').next()?)?))).collect()
 }
 
-/// `statistics` is the page `/clusters`, and the others are parts of `/config_dump`.
-fn read(
-    statistics: &str,
-    filters: &Value,
-    clusters: &Value,
-    routes: &Value,
-    hosts: &BTreeMap<String, Name>,
-) -> ProxyState {
+/// `statistics` is the page `/clusters`.
+fn read(statistics: &str, dump: &ConfigDump, hosts: &BTreeMap<String, Name>) -> ProxyState {
+    let ConfigDump { filters, clusters, routes, listeners } = dump;
+    let unfiltered: BTreeSet<&str> = unfiltered_routes(listeners);
     let accepted: BTreeSet<&str> = items(&filters["configs"]).map(|it| text(&it["ecds_filter"]["name"])).collect();
     let is_healthy = |line: &str| line.ends_with("::health_flags::healthy") || line.ends_with("::/degraded_active_hc");
     let mut state = ProxyState {
@@ -112,15 +132,17 @@ fn read(
         has_filters: chain::SLOTS.iter().all(|slot| accepted.contains(slot)),
         reaches_coordinator: statistics.lines().any(|it| it.split("::").next() == Some(COORDINATOR) && is_healthy(it)),
     };
-    let virtual_hosts = items(&routes["configs"]).flat_map(|it| items(&it["route_config"]["virtual_hosts"]));
+    let configurations = items(&routes["configs"]).map(|it| &it["route_config"]);
+    let virtual_hosts = configurations.flat_map(|it| items(&it["virtual_hosts"]).map(|host| (text(&it["name"]), host)));
     for (cluster, service) in used_clusters(statistics, hosts) {
         let leads_there = |route: &Value| {
             route["route"]["cluster"] == cluster
                 || items(&route["route"]["weighted_clusters"]["clusters"]).any(|it| it["name"] == cluster)
         };
         // A cluster to which no route leads is that of a TCP port.
-        for host in virtual_hosts.clone().filter(|host| items(&host["routes"]).any(leads_there)) {
+        for (configuration, host) in virtual_hosts.clone().filter(|(_, host)| items(&host["routes"]).any(leads_there)) {
             let called: &mut CalledService = state.calls.entry(service.clone()).or_default();
+            called.has_bare_listener |= unfiltered.contains(configuration);
             let is_bare: bool = chain::SLOTS.iter().any(|slot| host["typed_per_filter_config"][slot].is_null());
             called.bare_hosts.extend(is_bare.then(|| text(&host["name"]).into()));
             let found = items(&clusters["configs"]).map(|it| &it["cluster"]).filter(|it| it["name"] == cluster);

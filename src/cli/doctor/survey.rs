@@ -53,8 +53,8 @@ pub struct Survey {
     pub autoscaled: bool,
     /// The names of the coordinator's faults.
     pub faults: Vec<String>,
-    /// The mesh configuration of each istiod, by the name of its ConfigMap.
-    pub meshes: BTreeMap<Name, Value>,
+    /// Whether the API server gets an answer from the lifecycle modules' webhooks, if that could be tried.
+    pub reaches_modules: Option<bool>,
     /// What each istiod says that its version is, by its pod.
     pub istiod_versions: BTreeMap<Name, String>,
     /// What each of the mesh's proxies has, by its pod, or why it could not be asked.
@@ -92,8 +92,9 @@ impl Survey {
             survey.objects.insert(kind, objects);
         }
         survey.autoscaled = get(&client, AUTOSCALER_STATUS).await.is_ok();
-        (survey.meshes, survey.istiod_versions, survey.proxies, survey.dry_runs) = tokio::join!(
-            survey.read_meshes(&client),
+        survey.read_meshes(&client).await;
+        (survey.reaches_modules, survey.istiod_versions, survey.proxies, survey.dry_runs) = tokio::join!(
+            dry_run::probe_modules(&survey, &client),
             proxy_admin::istiod_versions(&survey, &client),
             proxy_admin::inspect_all(&survey, &client),
             dry_run::try_all(&survey, &client),
@@ -101,19 +102,32 @@ impl Survey {
         Ok(survey)
     }
 
-    /// Leaves out a configuration that the caller may not read.
-    async fn read_meshes(&self, client: &Client) -> BTreeMap<Name, Value> {
+    /// Reads each istiod's ConfigMap, and puts its parsed mesh configuration in the field `mesh`.
+    async fn read_meshes(&mut self, client: &Client) {
         let config_map = |istiod: &Value| match text(&istiod["metadata"]["labels"]["istio.io/rev"]) {
             "" | "default" => Name::new(name_of(istiod).namespace, "istio"),
             revision => Name::new(name_of(istiod).namespace, format!("istio-{revision}")),
         };
-        let mut meshes: BTreeMap<Name, Value> = BTreeMap::new();
         for name in self.istiods().map(config_map).collect::<BTreeSet<Name>>() {
-            let found = get(client, &format!("/api/v1/namespaces/{}/configmaps/{}", name.namespace, name.name)).await;
-            let config = found.ok().and_then(|map| serde_saphyr::from_str(map["data"]["mesh"].as_str()?).ok());
-            meshes.extend(config.map(|config| (name, config)));
+            match get(client, &format!("/api/v1/namespaces/{}/configmaps/{}", name.namespace, name.name)).await {
+                Ok(mut map) => {
+                    map["mesh"] = serde_saphyr::from_str(text(&map["data"]["mesh"])).unwrap_or_default();
+                    self.objects.entry("configmaps").or_default().push(map);
+                }
+                Err(error) if is_status(&error, 404) => {}
+                Err(error) => drop(self.unread.insert("configmaps", plain(error).to_string())),
+            }
         }
-        meshes
+    }
+
+    /// Each mesh configuration, and the name of its ConfigMap.
+    pub fn meshes(&self) -> impl Iterator<Item = (Name, &Value)> {
+        self.all("configmaps").filter(|map| map["mesh"].is_object()).map(|map| (name_of(map), &map["mesh"]))
+    }
+
+    /// One of the chart's Deployments.
+    pub fn own_deployment(&self, name: &str) -> Option<&Value> {
+        self.find("deployments", &Name::new(name_of(self.coordinators().next()?).namespace, name))
     }
 
     pub fn has_fault(&self, kind: FaultKind) -> bool {

@@ -258,3 +258,23 @@ fn an_annotation_accepts_the_findings_of_one_check_on_its_own_object() {
     }
     assert!(accepting("deployments", "stalls").contains(r#""stalls" is not one of doctor's checks"#));
 }
+
+#[test]
+fn findings_of_the_mesh_and_of_drainkeeper_itself_can_be_accepted_too() {
+    let findings = |checks: &str| {
+        found(|it| {
+            let metadata = json!({ "labels": { "app": "istiod" }, "annotations": { "drainkeeper.io/accept": checks } });
+            let mesh = json!({ "metadata": metadata, "mesh": { "rootNamespace": "other" } });
+            it.objects.insert("configmaps", vec![object("istio-system", "istio", mesh)]);
+            let deployments = [("istio-system", "istiod"), ("dk", "drainkeeper")];
+            it.objects.insert(
+                "deployments",
+                deployments.map(|(namespace, name)| object(namespace, name, json!({ "metadata": metadata }))).into(),
+            );
+            it.patch("pods", 3, json!({ "spec": { "containers": [{ "image": "pilot:1.40.0" }] } }));
+            it.faults.push("no_mesh_roots".into());
+        })
+    };
+    let notes = |checks: &str| findings(checks).lines().filter(|line| line.starts_with("Note")).count();
+    assert_eq!((findings("").lines().count(), notes(""), notes("no-filters istio-version no-mesh-roots")), (3, 0, 3));
+}

@@ -39,11 +39,14 @@ groups:
           summary: "{{ $value }} of the mesh's proxies do not reach drainkeeper, and so pin nothing."
           description: "`drainkeeper doctor` names those that call a labelled Service."
       # Only istiod hears of a rejection, so this metric is istiod's.
-      - alert: DrainkeeperFiltersRejected
-        expr: sum(increase(pilot_total_xds_rejects{type="ecds"}[30m])) > 0
+      - alert: DrainkeeperConfigRejected
+        # The series begins with the first rejection.
+        expr: >-
+          increase(pilot_total_xds_rejects{type=~"ecds|cds|lds|rds"}[30m]) > 0
+          or (pilot_total_xds_rejects{type=~"ecds|cds|lds|rds"} unless pilot_total_xds_rejects offset 30m)
         labels: { severity: warning }
         annotations:
-          summary: A proxy has rejected a filter's configuration, which may be drainkeeper's.
+          summary: A proxy has rejected its configuration ({{ $labels.type }}), and may lack drainkeeper's.
           description: "`drainkeeper doctor` names the callers of labelled Services that lack drainkeeper's filters."
       - alert: DrainkeeperReplicasSplit
         expr: min(drainkeeper_replicas) < count(count by (instance) (drainkeeper_replicas))

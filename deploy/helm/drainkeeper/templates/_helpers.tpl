@@ -69,7 +69,13 @@ securityContext:
 {{- define "drainkeeper.webhookPort" }}{{ .Values.webhook.port | default 8443 | int }}{{ end }}
 
 {{- /* For the lifecycle modules and the chart's Jobs. */}}
-{{- define "drainkeeper.lifecycle.resources" }}{{ (.Values.lifecycle).resources | default .Values.resources | toJson }}{{ end }}
+{{- define "drainkeeper.lifecycle.resources" }}
+{{- $default := dict }}
+{{- with .Values.resources }}
+{{- $default = merge (dict "requests" (dict "cpu" "10m" "memory" "64Mi")) (pick . "limits") }}
+{{- end }}
+{{- (.Values.lifecycle).resources | default $default | toJson }}
+{{- end }}
 
 {{- /* OpenShift gives each namespace a range of users and groups, and refuses a pod that names another. */}}
 {{- define "drainkeeper.isOpenShift" }}{{ if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}true{{ end }}{{ end }}

@@ -23,7 +23,16 @@ metadata:
   name: drainkeeper
   namespace: {{ $.Release.Namespace }}
   labels: {{ include "drainkeeper.labels" $ | fromYaml | merge (dict) .labels | toJson }}
-spec: {{- $.Files.Get "files/alerts.yaml" | nindent 2 }}
+spec: {{- $.Files.Get "files/alerts.yaml" | trim | nindent 2 }}
+        {{- if include "drainkeeper.modules" $ }}
+        - alert: DrainkeeperModulesDown
+          expr: absent(drainkeeper_module_webhooks_reachable == 1)
+          for: 5m
+          labels: { severity: critical }
+          annotations:
+            summary: The lifecycle modules have no running pod, or the API server cannot reach them.
+            description: Gated nodes stay gated, and new pods miss the modules. `drainkeeper doctor` has the cause.
+        {{- end }}
 {{- end }}
 {{- if .dashboard }}
 ---

@@ -1,4 +1,6 @@
 {{- if .Values.networkPolicy.enabled }}
+{{- /* The default port stays open, for the old pods while webhook.port is being changed. */}}
+{{- $webhookPorts := list (printf "{ port: %s }" (include "drainkeeper.webhookPort" .)) "{ port: 8443 }" | uniq | join ", " }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -12,7 +14,7 @@ spec:
   ingress:
     # These ports are open to all, because any pod may have a hook or a proxy, and no selector can match the API server.
     # Both ports check their callers.
-    - ports: [{ port: {{ include "drainkeeper.webhookPort" . }} }, { port: 7443 }]
+    - ports: [{{ $webhookPorts }}, { port: 7443 }]
     - ports: [{ port: 9090 }]
       {{- with .Values.networkPolicy.metricsFrom }}
       from: {{ toJson . }}
@@ -34,7 +36,7 @@ spec:
     matchLabels: {{- include "drainkeeper.lifecycle" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{ port: {{ include "drainkeeper.webhookPort" . }} }]
+    - ports: [{{ $webhookPorts }}]
     - ports: [{ port: 9090 }]
       {{- with .Values.networkPolicy.metricsFrom }}
       from: {{ toJson . }}

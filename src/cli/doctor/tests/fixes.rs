@@ -62,7 +62,7 @@ fn istiod(mut container: Value) -> impl Fn(&mut Survey) {
 }
 
 fn mesh(config: Value) -> impl Fn(&mut Survey) {
-    move |it| drop(it.meshes.insert("istio-system/istio".into(), config.clone()))
+    move |it| drop(it.objects.insert("configmaps", vec![object("istio-system", "istio", json!({ "mesh": config }))]))
 }
 
 /// The coordinator finds these itself, and the cluster tests show that their fixes end them.
@@ -73,7 +73,7 @@ fn fault(check: Check, name: &'static str, words: &'static str) -> Case {
 /// A proxy that calls the Service.
 fn caller(change: fn(&mut ProxyState)) -> impl Fn(&mut Survey) {
     move |it| {
-        let called = CalledService { settings: ["ours".into()].into(), bare_hosts: BTreeSet::new() };
+        let called = CalledService { settings: ["ours".into()].into(), ..CalledService::default() };
         let mut proxy =
             ProxyState { calls: [("shop/chat".into(), called)].into(), has_filters: true, reaches_coordinator: true };
         change(&mut proxy);
@@ -160,6 +160,8 @@ fn install_cases() -> Vec<Case> {
         fault(WebhookFails, "webhook_unreachable", "webhook.port"),
         case(WebhookFails, |it| drop(it.dry_runs.insert("shop/chat".into(), DryRun::NoHook)))
             .or("webhook.excludedNamespaces", |it| drop(it.dry_runs.insert("shop/chat".into(), DryRun::Hook))),
+        case(WebhookFails, |it| it.reaches_modules = Some(false))
+            .or("webhook.port", |it| it.reaches_modules = Some(true)),
         case(WebhookFails, modules)
             .or("keeps its pods", patch("deployments", 1, json!({ "status": { "readyReplicas": 1 } }))),
     ]
