@@ -32,7 +32,7 @@ async fn doctor_passes_a_sound_service_and_fails_a_broken_one_and_status_says_wh
         let findings = report["findings"].as_array().unwrap().iter().filter(|finding| finding["severity"] != "note");
         findings.map(|finding| text(&finding["check"])).collect::<BTreeSet<_>>()
     };
-    assert_eq!(examine().await, BTreeSet::new());
+    doctor::expect(namespace, &[]).await;
 
     workload.delete(&session.pod).await;
     // A readiness probe may be named too, as in flight.

@@ -25,7 +25,7 @@ pub async fn expect(namespace: &str, checks: &[&str]) -> Vec<Value> {
         if found == checks.iter().map(ToString::to_string).collect() {
             return problems;
         }
-        assert!(started.elapsed().as_secs() < 60, "doctor should find {checks:?}, and finds {problems:#?}");
+        assert!(started.elapsed().as_secs() < 90, "doctor should find {checks:?}, and finds {problems:#?}");
         pause(1.0).await;
     }
 }

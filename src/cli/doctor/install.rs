@@ -57,13 +57,13 @@ pub fn check(survey: &Survey, findings: &mut Findings) {
 
 /// What only the coordinator can know, and what doctor could not check by itself.
 fn faults(survey: &Survey, findings: &mut Findings) {
-    let has_dry_run: bool = survey.dry_runs.values().any(|run| *run == DryRun::NoHook);
+    let has_failed_dry_run: bool = survey.dry_runs.values().any(|run| *run == DryRun::NoHook);
     for (kind, check, is_news) in [
         (FaultKind::NoMeshRoots, Check::NoMeshRoots, true),
         (FaultKind::HandshakesRefused, Check::HandshakesRefused, true),
         (FaultKind::ConfigRejected, Check::ConfigRejected, true),
         (FaultKind::NoFilters, Check::NoFilters, survey.unread.contains_key("envoyfilters")),
-        (FaultKind::WebhookUnreachable, Check::WebhookFails, !has_dry_run),
+        (FaultKind::WebhookUnreachable, Check::WebhookFails, !has_failed_dry_run),
     ] {
         if is_news && survey.has_fault(kind) {
             findings.add_explained(
@@ -103,10 +103,9 @@ fn replicas(survey: &Survey, findings: &mut Findings) {
 
 /// The modules' webhooks fail open too.
 fn modules(survey: &Survey, findings: &mut Findings) {
-    let (deployment, object) = (survey.own_deployment(LIFECYCLE), format!("Deployment {LIFECYCLE}"));
-    let object: String = deployment.map_or(object, |it| format!("Deployment {}", name_of(it)));
-    if let Some(down) = deployment.filter(|it| it["status"]["readyReplicas"].as_u64().unwrap_or(0) == 0) {
-        let home: String = name_of(down).namespace;
+    let Some(deployment) = survey.own_deployment(LIFECYCLE) else { return };
+    let (object, home) = (format!("Deployment {}", name_of(deployment)), name_of(deployment).namespace);
+    if deployment["status"]["readyReplicas"].as_u64().unwrap_or(0) == 0 {
         let fix: String =
             format!("correct what keeps its pods from running: kubectl -n {home} logs deployment/{LIFECYCLE}");
         findings.add(

@@ -112,6 +112,7 @@ fn install_cases() -> Vec<Case> {
     let modules = |it: &mut Survey| {
         it.objects.entry("deployments").or_default().push(object("dk", "drainkeeper-lifecycle", json!({})))
     };
+    let running = || patch("deployments", 1, json!({ "status": { "readyReplicas": 1 } }));
     vec![
         case(NoCoordinator, |it| it.no_coordinator = Some("refused".into()))
             .or("until it answers", |it| it.no_coordinator = None),
@@ -160,10 +161,9 @@ fn install_cases() -> Vec<Case> {
         fault(WebhookFails, "webhook_unreachable", "webhook.port"),
         case(WebhookFails, |it| drop(it.dry_runs.insert("shop/chat".into(), DryRun::NoHook)))
             .or("webhook.excludedNamespaces", |it| drop(it.dry_runs.insert("shop/chat".into(), DryRun::Hook))),
-        case(WebhookFails, |it| it.reaches_modules = Some(false))
+        case(WebhookFails, both(both(modules, running()), |it| it.reaches_modules = Some(false)))
             .or("webhook.port", |it| it.reaches_modules = Some(true)),
-        case(WebhookFails, modules)
-            .or("keeps its pods", patch("deployments", 1, json!({ "status": { "readyReplicas": 1 } }))),
+        case(WebhookFails, modules).or("keeps its pods", running()),
     ]
 }
 
