@@ -9,7 +9,7 @@ use kube::ResourceExt;
 use super::cost::Cost;
 use super::eviction::EvictionInfo;
 use super::inject::{HOOK_ANNOTATION, INIT_CONTAINER, PROXY};
-use super::istio::proxyless;
+use super::istio::{AMBIENT_ANNOTATION, proxyless};
 use super::plan::GAVE_UP;
 use super::service::{ServiceInfo, target_port};
 use super::{Labels, name_of};
@@ -41,6 +41,8 @@ pub struct PodInfo {
     apps: Vec<AppContainer>,
     /// It is not ready, but has been since its containers started, and so may have sessions.
     pub(crate) lost_readiness: bool,
+    /// ztunnel carries its traffic.
+    pub(crate) is_ambient: bool,
     /// It has a sidecar, or is a gateway.
     pub(crate) has_proxy: bool,
     /// Why its hook let it go with no word from the coordinator, as a container's termination message says.
@@ -88,6 +90,7 @@ impl From<&Pod> for PodInfo {
         let statuses = status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
         let messages = statuses.filter_map(|status| status.state.as_ref()?.terminated.as_ref()?.message.as_deref());
         Self {
+            is_ambient: pod.annotations().get(AMBIENT_ANNOTATION).is_some_and(|value| value == "enabled"),
             has_proxy: spec.containers.iter().chain(&init).any(|it| it.name == PROXY)
                 && !is_waypoint
                 && !proxyless_grpc,

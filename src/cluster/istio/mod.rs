@@ -17,6 +17,8 @@ use crate::drain::model::Name;
 pub const PERSISTENT_SESSION_LABEL: &str = "istio.io/persistent-session";
 /// On a pod or a WorkloadEntry, this label makes the endpoint `DRAINING`.
 pub const DRAINING_LABEL: &str = "istio.io/draining";
+/// Istio's CNI sets this to `enabled` on a pod in ambient mode.
+pub(crate) const AMBIENT_ANNOTATION: &str = "ambient.istio.io/redirection";
 pub(crate) const DEFAULT_ROOT_NAMESPACE: &str = "istio-system";
 pub(crate) const DEFAULT_ROOTS_CONFIG_MAP: &str = "istio-ca-root-cert";
 

@@ -68,6 +68,10 @@ fn upcoming_places(index: &Index, places: &[Place], info: &PodInfo) -> Vec<Place
 }
 
 pub(crate) fn entries_for(index: &Index, places: &[Place], info: &PodInfo) -> Vec<Object> {
+    // ztunnel would take the entry for a healthy pod, and dial it in plain text.
+    if info.is_ambient {
+        return Vec::new();
+    }
     let places: Vec<Place> = [places, &upcoming_places(index, places, info)].concat();
     let (places, services): (Vec<&Place>, Vec<&ServiceInfo>) =
         places.iter().filter_map(|place| Some((place, index.service(&place.service)?))).unzip();
