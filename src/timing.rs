@@ -45,8 +45,16 @@ pub(crate) const PEERS_POD_TTL: Duration = Duration::from_secs(3600);
 /// How often a replica repeats that word for each of its pods.
 pub(crate) const REPEAT_PODS_EVERY: Duration = Duration::from_secs(1500);
 
-/// How long a proxy routes a session without asking again.
+/// How long a proxy routes a session after it last heard from the coordinator, by a grant or by a check-in.
 pub const TRUST: Duration = Duration::from_secs(5);
+/// A lease lasts this part of the Service's `idle-timeout`, up to a limit.
+pub(crate) const LEASES_PER_IDLE_TIMEOUT: u32 = 10;
+pub(crate) const LONGEST_LEASE: Duration = Duration::from_secs(3600);
+/// How long a worker waits for the answer to a check-in. `leases.lua` has the same figure.
+const CHECK_IN_TIMEOUT: Duration = Duration::from_millis(500);
+/// An answer repeats what became void this long before the worker's last check-in. The replica that answered that one may
+/// not have known it yet, and a grant may have been on its way.
+pub(crate) const CHECK_IN_OVERLAP: Duration = Duration::from_secs(5);
 /// The shortest `idle-timeout` with which proxies may use their cache. The coordinator does not see the end of a
 /// request that the cache routed, so a session must not lapse in the time that one takes.
 pub(crate) const SHORTEST_CACHED_IDLE: Duration = Duration::from_secs(60);
@@ -63,5 +71,9 @@ const _: () = {
     assert!(is_shorter(STALL.saturating_add(LAG_PROBE), HEALTH_CHECK_TIMEOUT));
     assert!(is_shorter(HEALTH_CHECK_INTERVAL.saturating_add(HEALTH_CHECK_TIMEOUT), MESSAGE_TIMEOUT));
     assert!(is_shorter(REPEAT_PODS_EVERY.saturating_mul(2), PEERS_POD_TTL));
-    assert!(is_shorter(TRUST, SHORTEST_CACHED_IDLE));
+    assert!(is_shorter(TRUST.saturating_mul(LEASES_PER_IDLE_TIMEOUT), SHORTEST_CACHED_IDLE));
+    assert!(is_shorter(
+        MESSAGE_TIMEOUT.saturating_add(HEARTBEAT_TTL).saturating_add(CHECK_IN_TIMEOUT),
+        CHECK_IN_OVERLAP
+    ));
 };

@@ -39,6 +39,8 @@ pub struct Exchange {
     pub(super) trusted: Duration,
     /// When it made a session of the id that it was routed by.
     pub(super) adopted_at: Option<Time>,
+    /// That is all that its response changed, and a replica which lacked the session would choose the same pod.
+    pub(super) is_repeatable: bool,
     /// Its response has ended a session.
     pub(super) has_ended: bool,
     /// Its response's headers hand out ids, and all of them route to `pod`.
@@ -93,6 +95,11 @@ impl Exchange {
         self.turn == Turn::Waiting
     }
 
+    /// Whether the response has only made a session of the client's id, on the pod that any replica would choose for it.
+    pub(crate) fn is_adoption_repeatable(&self) -> bool {
+        self.is_repeatable
+    }
+
     /// The key of the id that the request was routed by, if that has no owner.
     pub(crate) fn unowned_key(&self) -> Option<SessionKey> {
         self.routing_id().filter(|id| id.session.is_none()).map(|id| id.key)
@@ -118,6 +125,7 @@ impl Exchange {
             opened,
             trusted,
             adopted_at,
+            is_repeatable: false,
             has_ended,
             has_pinned_mints,
             tied,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::caching::Grant;
@@ -9,6 +10,7 @@ use super::coordinator::{Coordinator, Preview};
 use super::exchange::{Exchange, Upstream};
 use super::faults::{Fault, FaultKind};
 use super::holding::Refusal;
+use super::lease_board::{Lease, LeaseBoard};
 use super::model::{Health, Name, PodSpec, Report, ServiceSpec};
 use super::output::{Change, Counters, Output, Totals};
 use super::placement::Target;
@@ -200,6 +202,25 @@ impl Fleet {
     /// For a request that has had its response. `None` if proxies have no cache.
     pub fn grant(&self, exchange: &mut Exchange, proxy_reports_load: bool, now: Time) -> Option<Grant> {
         self.0.grant(exchange, proxy_reports_load, now)
+    }
+
+    /// Lengthens the trust of the request's grant, for a proxy that checks in.
+    pub(crate) fn lease(&mut self, exchange: &mut Exchange, now: Time) -> Option<Lease> {
+        self.0.lease(exchange, now)
+    }
+
+    pub(crate) fn lease_board(&self) -> &Arc<LeaseBoard> {
+        self.0.lease_board()
+    }
+
+    /// Call this before the output is taken.
+    pub(crate) fn update_lease_board(&mut self, now: Time) {
+        self.0.update_lease_board(now);
+    }
+
+    #[cfg(test)]
+    pub(crate) fn set_leases_per_idle_timeout(&mut self, count: u32) {
+        self.0.scopes_mut().set_leases_per_idle_timeout(count);
     }
 
     /// Pins an id that the exchange's body reader found.

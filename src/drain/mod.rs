@@ -8,6 +8,7 @@ pub mod exchange;
 pub(crate) mod faults;
 pub mod fleet;
 pub mod holding;
+pub(crate) mod lease_board;
 pub mod model;
 pub mod output;
 pub mod placement;

@@ -71,6 +71,17 @@ pub(crate) struct Outbox {
     pub notices: Vec<Notice>,
     pub services: BTreeSet<Name>,
     pub pods: BTreeSet<PodUid>,
+    pub voided_sessions: Vec<VoidedSession>,
+    /// Pods whose leases are void, although they may get new ones.
+    pub voided_pods: BTreeSet<PodUid>,
+}
+
+/// A session that has ended, left its pod or become dormant, so that no proxy may go on routing it by a lease.
+pub(crate) struct VoidedSession {
+    pub session: SessionKey,
+    pub owner: PodUid,
+    /// When it would have been idle. By then it has no lease.
+    pub idle_at: Time,
 }
 
 impl From<Change> for Record {
@@ -95,7 +106,7 @@ impl From<Record> for Change {
 }
 
 impl From<Outbox> for Output {
-    fn from(Outbox { records, notices, services, pods }: Outbox) -> Self {
+    fn from(Outbox { records, notices, services, pods, .. }: Outbox) -> Self {
         Self { changes: records.into_iter().map(Change::from).collect(), notices, services, pods }
     }
 }

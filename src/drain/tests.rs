@@ -6,6 +6,7 @@ mod browser;
 mod faults;
 mod groups;
 mod ids;
+mod leases;
 mod merging;
 mod replicas;
 mod simulation;

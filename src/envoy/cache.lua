@@ -2,28 +2,32 @@
 -- Each worker has a table of its own. cache.rs writes a service's rules into the header x-dk-service.
 local find, sub, match = string.find, string.sub, string.match
 
-local GENERATION_BYTES, ENTRY_BYTES, LONGEST_KEY, MAX_RULES = 4194304, 160, 8192, 4096
+local GENERATION_ENTRIES, GENERATION_BYTES, ENTRY_BYTES, LONGEST_KEY, MAX_RULES = 30000, 4194304, 160, 8192, 4096
 local MAX_MISSED_BYTES, TIMEOUT_MS = 262144, 3000
 
--- Two generations bound the size: what was not granted again in one is dropped with the next.
-local young, old, bytes = {}, {}, 0
+-- An entry is an array: the owner, until when the entry is trusted, the scopes of its cookies, and its lease.
+local OWNER, TRUSTED_UNTIL, SCOPES, LEASE = 1, 2, 3, 4
+
+-- Two generations bound the number of entries and the bytes of their keys. What was neither granted again nor routed by
+-- its lease in one is dropped with the next.
+local young, old, entries, bytes = {}, {}, 0, 0
 
 -- Each request leaves garbage. While the heap is small, letting it grow fourfold between collections saves CPU.
 local SMALL_BYTES = 1048576
 collectgarbage("setpause", 400)
 collectgarbage("setstepmul", 400)
 
-local function remember(key, owner, fresh_until, scopes)
+local function remember(key, entry)
   if not young[key] then
-    bytes = bytes + #key + ENTRY_BYTES
-    if bytes > SMALL_BYTES then
+    entries, bytes = entries + 1, bytes + #key
+    if bytes + entries * ENTRY_BYTES > SMALL_BYTES then
       collectgarbage("setpause", 200)
     end
-    if bytes > GENERATION_BYTES then
-      young, old, bytes = {}, young, #key + ENTRY_BYTES
+    if entries > GENERATION_ENTRIES or bytes > GENERATION_BYTES then
+      young, old, entries, bytes = {}, young, 1, #key
     end
   end
-  young[key] = { owner, fresh_until, scopes }
+  young[key] = entry
 end
 
 local function forget(key)
@@ -63,7 +67,7 @@ end
 
 local function learn(header)
   if rule_count >= MAX_RULES then
-    rules, rule_count, young, old, bytes = {}, 0, {}, {}, 0
+    rules, rule_count, young, old, entries, bytes = {}, 0, {}, {}, 0, 0
   end
   local text, fields = match(header, "^[^|]*|[^|]*|[^|]*|[^|]*|[^|]*|([^|]+)|(.*);$")
   count, rule_count = count + 1, rule_count + 1
@@ -159,37 +163,6 @@ local function must_ask(rule, headers, method, path)
     or headers:get("upgrade")
 end
 
-function envoy_on_request(handle)
-  local headers = handle:headers()
-  local header = headers:get("x-dk-service")
-  local rule = rules[header]
-  if rule == nil and header then
-    rule = learn(header)
-  end
-  if not rule then
-    return
-  end
-  local method, path = headers:get(":method"), rule.reads_path and headers:get(":path") or "/"
-  -- No key stands for a request whose id may be in its body.
-  local key = not is_among(rule.skips, method, path) and key_of(rule, headers, path, handle) or nil
-  local entry, is_hit = key and (young[key] or old[key]), false
-  if entry then
-    -- A stale entry stands unless the coordinator answers.
-    headers:add("x-dk-owner", entry[1])
-    headers:replace("x-envoy-max-retries", "0")
-    if entry[2] > handle:timestamp() and not must_ask(rule, headers, method, path) then
-      headers:remove("x-dk-service")
-      is_hit = true
-    end
-  end
-  key = key or rule.prefix
-  local note = {
-    rule = rule, key = key, entry = entry, is_hit = is_hit, method = method, path = path,
-    host = rule.reads_host and headers:get(":authority"), bytes = #key + #path + 2 * ENTRY_BYTES,
-  }
-  handle:streamInfo():dynamicMetadata():set("drainkeeper", "cache", keep_note(note))
-end
-
 local function values(headers, field)
   local all = {}
   for index = 1, headers:getNumValues(field) do
@@ -208,7 +181,7 @@ end
 
 -- The scopes in which the coordinator has seen the request's cookies set.
 local function known_scopes(note, headers)
-  local scopes = note.entry and note.entry[3] or ""
+  local scopes = note.entry and note.entry[SCOPES] or ""
   for _, value in ipairs(values(headers, "set-cookie")) do
     if #scopes < ENTRY_BYTES and find(note.key, match(value, "^[^;]*"), 1, true)
       and not find(scopes, scope_of(value), 1, true) then
@@ -231,7 +204,7 @@ local function repeats(note, field, needle, value)
   local dated = find(attributes, "max%-age") or find(attributes, "expires")
   local lasts = not dated or find(attributes, "max%-age=[1-9]")
   return lasts and find(key .. "\n", "\ncookie: " .. match(value, "^[^;]*") .. "\n", 1, true)
-    and note.entry and find(note.entry[3] or "", scope_of(value), 1, true)
+    and note.entry and find(note.entry[SCOPES] or "", scope_of(value), 1, true)
 end
 
 local function has_news(note, headers)
@@ -276,14 +249,14 @@ local function describe(note, owner, headers)
   return table.concat(lines, "\n")
 end
 
-local function post(handle, path, body)
+local function post(handle, path, body, timeout_ms)
   return handle:httpCall("drainkeeper", {
     [":method"] = "POST",
     [":path"] = path,
     [":authority"] = "drainkeeper",
     ["x-envoy-retry-on"] = "connect-failure,refused-stream,reset",
     ["x-envoy-max-retries"] = "3",
-  }, body, TIMEOUT_MS)
+  }, body, timeout_ms or TIMEOUT_MS)
 end
 
 -- The exchanges that were routed with no answer from the coordinator, which hears of them at the next contact.
@@ -317,6 +290,62 @@ local function hand_over_missed(handle)
   end
 end
 
+local function check_in(handle, now)
+  local void_sessions = leases.check_in(post, handle, now)
+  for _, generation in ipairs(void_sessions and next(void_sessions) and { young, old } or {}) do
+    for _, entry in pairs(generation) do
+      if entry[LEASE] and void_sessions[leases.session_of(entry[LEASE])] then
+        entry[LEASE] = nil
+      end
+    end
+  end
+  if void_sessions and missed[1] then
+    hand_over_missed(handle)
+  end
+end
+
+function envoy_on_request(handle)
+  local headers = handle:headers()
+  local header = headers:get("x-dk-service")
+  local rule = rules[header]
+  if rule == nil and header then
+    rule = learn(header)
+  end
+  if not rule then
+    return
+  end
+  local method, path = headers:get(":method"), rule.reads_path and headers:get(":path") or "/"
+  -- No key stands for a request whose id may be in its body.
+  local key = not is_among(rule.skips, method, path) and key_of(rule, headers, path, handle) or nil
+  local entry, is_hit = key and (young[key] or old[key]), false
+  if entry and not must_ask(rule, headers, method, path) then
+    local now = handle:timestamp()
+    is_hit = entry[TRUSTED_UNTIL] > now
+    if not is_hit and entry[LEASE] and leases.needs_check_in(entry[LEASE], now) then
+      check_in(handle, now)
+      headers, now, entry = handle:headers(), handle:timestamp(), young[key] or old[key]
+    end
+    if not is_hit and entry and entry[LEASE] and leases.use(entry[LEASE], now) then
+      is_hit = true
+      remember(key, entry)
+    end
+  end
+  if entry then
+    -- A stale entry stands unless the coordinator answers.
+    headers:add("x-dk-owner", entry[OWNER])
+    headers:replace("x-envoy-max-retries", "0")
+  end
+  if is_hit then
+    headers:remove("x-dk-service")
+  end
+  key = key or rule.prefix
+  local note = {
+    rule = rule, key = key, entry = entry, is_hit = is_hit, method = method, path = path,
+    host = rule.reads_host and headers:get(":authority"), bytes = #key + #path + 2 * ENTRY_BYTES,
+  }
+  handle:streamInfo():dynamicMetadata():set("drainkeeper", "cache", keep_note(note))
+end
+
 function envoy_on_response(handle)
   local noted = (note_bytes > 0 or next(old_notes)) and handle:streamInfo():dynamicMetadata():get("drainkeeper")
   local note = noted and take_note(noted.cache)
@@ -327,7 +356,7 @@ function envoy_on_response(handle)
   -- The coordinator's grant, or else the pod that answered if that is not the one that we named.
   local said, status = headers:get("x-dk-owner"), headers:get(":status")
   local grant, moved = said and match(said, ".* .*"), said and match(said, "^%S*$")
-  local owner = moved or note.entry and note.entry[1] or ""
+  local owner = moved or note.entry and note.entry[OWNER] or ""
   local failed = status >= "502" and status <= "504"
   if note.is_hit then
     if not moved and not rule.ends[status] and not has_news(note, headers) then
@@ -338,10 +367,10 @@ function envoy_on_response(handle)
     headers = handle:headers()
   end
 
-  local millis, minted, scopes
+  local millis, minted, scopes, lease
   if grant then
-    millis, minted, owner = match(grant, "^(%S+) (%S+) (%S*)$")
-    millis, minted, scopes = tonumber(millis), minted == "+", known_scopes(note, headers)
+    millis, lease, owner = match(grant, "^(%S+) (%S+) (%S*)$")
+    millis, minted, scopes = tonumber(millis), lease == "+", known_scopes(note, headers)
   elseif status < "400" and owner ~= "" then
     -- No coordinator answers, so the pod that did is the best guess.
     millis, minted = 0, true
@@ -350,13 +379,14 @@ function envoy_on_response(handle)
     return
   end
   if millis and key ~= rule.prefix then
-    remember(key, owner, millis > 0 and handle:timestamp() + millis or 0, scopes)
+    local now = millis > 0 and handle:timestamp()
+    remember(key, { owner, now and now + millis or 0, scopes, now and leases.accept(lease, now) })
   else
     forget(key)
   end
   local next_key = minted and minted_key(rule, headers)
   if next_key and next_key ~= key then
-    remember(next_key, owner, 0)
+    remember(next_key, { owner, 0 })
   end
   if grant and missed[1] then
     hand_over_missed(handle)

@@ -12,18 +12,23 @@ use http::StatusCode;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::chain::{OWNER_HEADER, SERVICE_HEADER, target_named};
+use super::check_in;
 use super::ext_proc::{Proxies, text};
 use crate::drain::caching::Grant;
-use crate::drain::exchange::Upstream;
+use crate::drain::exchange::{Exchange, Upstream};
+use crate::drain::fleet::Fleet;
+use crate::drain::lease_board::Lease;
 use crate::session::carrier::{Carrier, SOURCE_HEADER};
 use crate::session::ending::Ending;
 use crate::session::message::Headers;
 use crate::session::pattern::{PathTemplate, RequestPattern, Segment};
 use crate::session::settings::Settings;
 use crate::session::source::Place;
+use crate::session::time::Time;
 use crate::store::keeper::Keeper;
 
-pub const SCRIPT: &str = include_str!("cache.lua");
+pub const SCRIPT: &str =
+    concat!("local leases = (function()\n", include_str!("leases.lua"), "end)()\n", include_str!("cache.lua"));
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'/').remove(b'=');
 
 /// Entries of the form `KIND:A:B`, with commas between them. Empty if the proxy could not tell sessions apart.
@@ -99,8 +104,25 @@ fn lua_pattern(template: &PathTemplate) -> String {
 /// `MILLISECONDS MINTED OWNER`: how long to trust the request's id, and whether to keep the response's. `-` is no.
 /// It takes the place of the bare owner in a response's [`OWNER_HEADER`], so that a hit looks for one field less.
 pub fn grant_field(grant: Grant, owner: Option<SocketAddr>) -> String {
+    leased_grant_field(grant, None, owner)
+}
+
+/// A lease takes the place of a `MINTED` that is `-`. A script that knows no leases still reads that as no.
+pub(super) fn leased_grant_field(grant: Grant, lease: Option<Lease>, owner: Option<SocketAddr>) -> String {
     let millis = grant.trust.map_or("-".into(), |trust| trust.as_millis().to_string());
-    format!("{millis} {} {}", if grant.minted { "+" } else { "-" }, owner.map(owner_field).unwrap_or_default())
+    let minted = if grant.minted { "+".into() } else { lease.as_ref().map_or("-".into(), check_in::lease_field) };
+    format!("{millis} {minted} {}", owner.map(owner_field).unwrap_or_default())
+}
+
+/// What the proxy may remember of an exchange that has had its response. `None` if proxies have no cache.
+pub(super) fn grant(
+    fleet: &mut Fleet,
+    exchange: &mut Exchange,
+    proxies: Proxies,
+    now: Time,
+) -> Option<(Grant, Option<Lease>)> {
+    let grant = fleet.grant(exchange, proxies == Proxies::Plain, now)?;
+    Some((grant, if grant.minted { None } else { fleet.lease(exchange, now) }))
 }
 
 /// As Envoy's stateful_session filter spells an address.
@@ -112,16 +134,16 @@ pub fn owner_in(request: &Headers) -> Option<SocketAddr> {
     str::from_utf8(&BASE64_STANDARD.decode(request.first(OWNER_HEADER)?).ok()?).ok()?.parse().ok()
 }
 
-/// Takes the exchanges that a proxy routed by its cache and whose responses turned out to matter, and those that it routed
-/// with no answer from us.
+/// Takes check-ins, the exchanges that a proxy routed by its cache and whose responses turned out to matter, and those
+/// that it routed with no answer from us.
 pub fn router(keeper: Keeper, proxies: Proxies) -> Router {
-    let for_missed = keeper.clone();
+    let (for_missed, check_ins) = (keeper.clone(), check_in::router(keeper.clone()));
     let told = move |body: Bytes| async move {
         let grant = replay(&keeper, proxies, &body).await.ok_or(StatusCode::BAD_REQUEST)?;
         Ok::<_, StatusCode>([(OWNER_HEADER, grant)])
     };
     let missed = move |body: Bytes| async move { note_missed(&for_missed, &body).await };
-    Router::new().route("/proxy/v1/tell", post(told)).route("/proxy/v1/missed", post(missed))
+    check_ins.route("/proxy/v1/tell", post(told)).route("/proxy/v1/missed", post(missed))
 }
 
 /// Each is the request's header lines, an empty line, the response's, and an empty line if another follows.
@@ -153,14 +175,15 @@ async fn replay(keeper: &Keeper, proxies: Proxies, body: &[u8]) -> Option<String
     let (request, response) = exchanges(body).next()?;
     let (target, owner) = (target_named(request.first(SERVICE_HEADER)?)?, owner_in(&request));
     keeper.catch_up().await;
-    let grant = keeper.update_durably(|fleet, now| {
+    let granted = keeper.update_durably(|fleet, now| {
         let mut exchange = fleet.request(&target, request, now)?;
         fleet.response(&mut exchange, Upstream { pod: owner, proxy: None }, &response, now);
-        let grant = fleet.grant(&mut exchange, proxies == Proxies::Plain, now);
+        let grant = grant(fleet, &mut exchange, proxies, now);
         fleet.finish(&mut exchange, now);
         grant
     });
-    Some(grant_field(grant.await.unwrap_or_default(), owner))
+    let (grant, lease) = granted.await.unwrap_or_default();
+    Some(leased_grant_field(grant, lease, owner))
 }
 
 #[cfg(test)]

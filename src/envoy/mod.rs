@@ -4,6 +4,7 @@ pub mod ads;
 pub mod bootstrap;
 pub mod cache;
 pub mod chain;
+mod check_in;
 pub mod ext_proc;
 mod framing;
 pub(crate) mod health;

@@ -120,6 +120,7 @@ impl Metrics {
                 "Unreturned or dormant sessions that made room in a full table",
                 counters.sessions_evicted,
             ),
+            ("check_ins", "Check-ins by which workers of proxies keep their leases", fleet.lease_board().check_ins()),
             ("gaps", "Times when proxies may have routed without this replica", counters.gaps),
         ] {
             self.counter(name, help, count);

@@ -13,6 +13,7 @@ use super::journal::{self, Journal, Writer};
 use super::{Contents, StoredRecords};
 use crate::drain::faults::{Fault, FaultKind};
 use crate::drain::fleet::{Fleet, Policy};
+use crate::drain::lease_board::{LeaseBoard, LeasedPod, Void};
 use crate::drain::model::Name;
 use crate::drain::output::{Change, Notice};
 use crate::drain::record::Record;
@@ -35,6 +36,7 @@ pub struct Keeper(Arc<Shared>);
 
 struct Shared {
     state: Mutex<State>,
+    lease_board: Arc<LeaseBoard>,
     store: Option<Writer>,
     /// This process, among the replicas.
     id: String,
@@ -94,6 +96,7 @@ impl Keeper {
         if let Some(since) = contents.alive {
             fleet.note_gap(since, start);
         }
+        let lease_board = fleet.lease_board().clone();
         let state = State {
             fleet,
             last_active: clock.now(),
@@ -102,7 +105,15 @@ impl Keeper {
             followers: Vec::new(),
         };
         let (id, stopping) = (format!("{seed:016x}"), CancellationToken::new());
-        Self(Arc::new(Shared { state: Mutex::new(state), store, id, replicated: policy.shared, clock, stopping }))
+        Self(Arc::new(Shared {
+            state: Mutex::new(state),
+            lease_board,
+            store,
+            id,
+            replicated: policy.shared,
+            clock,
+            stopping,
+        }))
     }
 
     /// Adds more of what the store held at the start, before this replica serves.
@@ -148,6 +159,11 @@ impl Keeper {
         self.0.replicated && !self.store_failed()
     }
 
+    /// Answers a worker's check-in, without the fleet's lock.
+    pub(crate) fn check_in(&self, leased: Vec<LeasedPod>) -> Option<Void> {
+        self.0.lease_board.check_in(leased, self.now())
+    }
+
     pub fn read<T>(&self, look: impl FnOnce(&Fleet, Time) -> T) -> T {
         look(&self.0.state.lock().fleet, self.now())
     }
@@ -163,8 +179,13 @@ impl Keeper {
 
     /// As `update`, and returns once the store has what changed.
     pub async fn update_durably<T>(&self, change: impl FnOnce(&mut Fleet, Time) -> T) -> T {
-        let (result, written) = self.step(change, drop);
-        if let Some(written) = written.filter(|_| !self.store_failed()) {
+        self.update_durably_if(|fleet, now| (change(fleet, now), true)).await
+    }
+
+    /// As `update_durably` if `change` also returns true, and else as `update`.
+    pub(crate) async fn update_durably_if<T>(&self, change: impl FnOnce(&mut Fleet, Time) -> (T, bool)) -> T {
+        let ((result, must_wait), written) = self.step(change, drop);
+        if let Some(written) = written.filter(|_| must_wait && !self.store_failed()) {
             let _ = tokio::time::timeout(WRITE_PATIENCE, written).await;
         }
         result
@@ -256,6 +277,7 @@ impl Keeper {
         }
         let result = change(&mut state.fleet, at);
         state.last_active = at;
+        state.fleet.update_lease_board(at);
         let output = state.fleet.take_outbox();
         let settings_changed =
             output.records.iter().any(|record| matches!(record, Record::Change(Change::Service(..))));

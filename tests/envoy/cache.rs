@@ -35,7 +35,7 @@ async fn broken(client: &Client, sessions: &[Session]) -> usize {
 }
 
 #[tokio::test]
-async fn the_coordinator_is_asked_once_in_a_few_seconds_whatever_the_carrier() {
+async fn a_session_is_routed_without_a_question_whatever_the_carrier() {
     let rig = Rig::start(BY_HEADER, 3).await;
     for (kind, session) in [
         (Kind::MintedHeader, "header:x-session-id"),
@@ -56,12 +56,6 @@ async fn the_coordinator_is_asked_once_in_a_few_seconds_whatever_the_carrier() {
         let most = 5 * (1 + start.elapsed().as_secs() / TRUST.as_secs());
         assert!(asked(&rig).await - before <= most, "{kind:?}");
     }
-    // The entry lapses.
-    let (client, before) = (rig.client.fresh(), asked(&rig).await);
-    let session = hot(&rig, &client, Kind::Path).await;
-    let after = asked(&rig).await;
-    pause(TRUST.as_secs_f64() + 0.2).await;
-    assert!(after > before && session.works(&client).await && asked(&rig).await == after + 1);
 }
 
 #[tokio::test]
@@ -177,7 +171,7 @@ async fn it_is_bounded() {
     for _ in 0..20 {
         first.push(Session::open(&client, Kind::MintedHeader).await);
     }
-    // More than its 8 MiB.
+    // More than its 8 MiB of ids.
     for n in 0..2200 {
         assert_eq!(client.call("POST", "/open", &[("x-session-id", format!("{n:04000}"))]).await.status, 200);
     }

@@ -6,6 +6,7 @@ mod crowd;
 mod faults;
 mod groups;
 mod ids;
+mod leases;
 mod limits;
 mod listeners;
 mod minting;

@@ -70,8 +70,12 @@ impl Coordinator {
         drain.has_streams = evidence.followed + evidence.load > 0 && !drains::hook_sees_streams(&pod.record);
         let (facts, shows_no_stream) = (evidence.facts(&drain, now), evidence.shows_no_stream(now));
         let (reason, explain) = (drain.advance(&facts, now), drain.take_explanation(&facts, now));
+        let is_known_to_all = evidence.peers.all_confirmed;
         let changed = stored != (drain.deadline, drain.has_streams);
         self.edit_drain(uid, |old| *old = drain);
+        if is_known_to_all {
+            self.cut_leases_short(uid, now);
+        }
         if shows_no_stream {
             self.close_unfollowed_streams(uid, &self.topology.service_names_of(uid), now);
         }

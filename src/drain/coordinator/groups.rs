@@ -42,6 +42,7 @@ impl Coordinator {
             return scope.reconsider(target, exchange, now);
         }
         scope.withdraw(exchange, now);
+        drop(scope);
         if let Some(again) = self.request(target, exchange.request.clone(), now) {
             *exchange = again;
         }

@@ -5,18 +5,21 @@ mod draining;
 mod evidence;
 mod gaps;
 mod groups;
+mod leases;
 mod preview;
 mod replication;
 mod requests;
 mod sources;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use self::preview::Preview;
 use super::drains::Drains;
 use super::drains::loads::Loads;
 use super::faults::Faults;
+use super::lease_board::LeaseBoard;
 use super::model::Name;
 use super::output::{Change, Totals};
 use super::peers::Peers;
@@ -38,6 +41,7 @@ pub(super) struct Coordinator {
     drains: Drains,
     loads: Loads,
     peers: Peers,
+    lease_board: Arc<LeaseBoard>,
     faults: Faults,
     totals: Totals,
     output: Outbox,
@@ -63,6 +67,7 @@ impl Coordinator {
             drains,
             loads,
             peers,
+            lease_board: Arc::default(),
             faults,
             totals,
             output,
@@ -111,7 +116,7 @@ impl Coordinator {
     /// Lets time act on the drains, and on a batch of sessions. Returns whether more sessions are due.
     pub fn advance(&mut self, now: Time) -> bool {
         self.loads.forget_silent(now).iter().for_each(|uid| self.lose_streams(uid, now));
-        let has_more_pods = self.regroup(now);
+        let (has_more_pods, has_more_renewals) = (self.regroup(now), self.record_renewals(now));
         let mut budget = BUDGET;
         for uid in self.drains.leaving().cloned().collect::<Vec<_>>() {
             self.expire_sessions(&uid, now, &mut budget);
@@ -121,7 +126,7 @@ impl Coordinator {
             self.next_sweep = now + SWEEP_EVERY;
             self.sweep(now);
         }
-        let has_more = budget == 0 || has_more_pods;
+        let has_more = budget == 0 || has_more_pods || has_more_renewals;
         self.upkeep(now) || has_more
     }
 
@@ -150,11 +155,11 @@ impl Coordinator {
     }
 
     pub fn scope(&mut self, name: &Name) -> Option<SessionScope<'_>> {
-        let (records, totals) = (&mut self.output.records, &mut self.totals);
+        let (Outbox { records, voided_sessions, .. }, totals) = (&mut self.output, &mut self.totals);
         self.scopes.open(
             name,
             &mut self.topology,
-            Surroundings { policy: &self.policy, peers: &self.peers, records, totals },
+            Surroundings { policy: &self.policy, peers: &self.peers, records, voided_sessions, totals },
         )
     }
 

@@ -43,13 +43,11 @@ impl Coordinator {
 
     pub fn load(&mut self, record: Record, now: Time) {
         if let Some(name) = record.table().cloned() {
-            return match self.scope(&name) {
-                Some(mut scope) => scope.load(record),
-                None => {
-                    self.next_sweep = now;
-                    self.peers.keep_early(name, record, now);
-                }
-            };
+            if let Some(mut scope) = self.scope(&name) {
+                return scope.load(record);
+            }
+            self.next_sweep = now;
+            return self.peers.keep_early(name, record, now);
         }
         match record {
             Record::Change(Change::Service(name, Some(record))) => {
@@ -61,6 +59,7 @@ impl Coordinator {
             Record::Change(Change::Pod(uid, Some(record))) => {
                 self.drains.track(&uid, Some(&record));
                 self.topology.load_pod(*record, now - self.policy.settle);
+                self.post_pod(&uid, now);
             }
             Record::Change(Change::Replica(id, Some(presence))) => self.peers.load_heartbeat(id, presence, false, now),
             Record::Heartbeat(id, presence, detail) => {
@@ -79,10 +78,10 @@ impl Coordinator {
         if let Some(name) = record.table().cloned() {
             // Records of one id must not overtake each other.
             let is_next = !self.peers.has_early(&name);
-            return match self.scope(&name).filter(|_| is_next) {
-                Some(mut scope) => scope.absorb(record, now),
-                None => self.peers.keep_early(name, record, now),
-            };
+            if let Some(mut scope) = self.scope(&name).filter(|_| is_next) {
+                return scope.absorb(record, now);
+            }
+            return self.peers.keep_early(name, record, now);
         }
         match record {
             Record::Change(Change::Uses(name, uses)) => _ = self.scope(&name).map(|mut scope| scope.absorb_uses(uses)),
@@ -236,6 +235,10 @@ impl Coordinator {
 
     /// Shares a batch of the uses and streams that only this replica knows of. Returns whether more are left.
     pub fn prepare_to_leave(&mut self, now: Time) -> bool {
+        self.lease_board.refuse_renewals();
+        if self.record_renewals(now) {
+            return true;
+        }
         let mut budget = BUDGET;
         self.each_scope(|scope| {
             scope.mark_all_young_streams(now, &mut budget);

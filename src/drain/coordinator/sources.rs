@@ -23,6 +23,7 @@ impl Coordinator {
         }
         is_regrouped.then(|| self.queue_regrouping(&name));
         self.scopes.add(&name);
+        self.output.voided_pods.extend(self.members_of(&name));
         if change == ServiceChange::NewCarrier {
             self.in_scopes(std::slice::from_ref(&name), |scope| scope.reset_traffic());
             // Whatever its pods answered so far may have started sessions under the new carrier.
@@ -134,6 +135,7 @@ impl Coordinator {
     /// `running_since` on are the new run's.
     pub fn note_restart(&mut self, uid: &PodUid, running_since: Time, now: Time) {
         let services = self.topology.service_names_of(uid);
+        self.output.voided_pods.insert(uid.clone());
         self.in_scopes(&services, |scope| scope.set_aside(uid, Fate::Dormant(running_since)));
         self.work_off_backlog(&services, now);
     }
@@ -141,6 +143,7 @@ impl Coordinator {
     pub(super) fn drop_membership(&mut self, uid: &PodUid, name: &Name) {
         self.in_scopes(std::slice::from_ref(name), |scope| scope.set_aside(uid, Fate::Removed));
         self.topology.drop_membership(uid, name);
+        self.output.voided_pods.insert(uid.clone());
         self.output.services.insert(name.clone());
         self.save_pod(uid);
     }

@@ -95,6 +95,17 @@ impl SessionScope<'_> {
         self.state.first_requests.0.contains_key(&key) || self.peers.awaits_first_answer(self.name(), key)
     }
 
+    /// Whether this is the first request with its id, and a second one would go the same way with no record of it.
+    pub(super) fn is_route_repeatable(&self, exchange: &Exchange) -> bool {
+        let Turn::First(key) = exchange.turn else { return false };
+        let balance = self.endpoints.balance();
+        self.state.first_requests.0.get(&key).is_some_and(|first| {
+            (first.pod.is_some() || first.hashed_in.is_some())
+                && !balance.is_grouped
+                && !first.is_contested(balance, self.policy.settle)
+        })
+    }
+
     pub(super) fn end_turn(&mut self, exchange: &mut Exchange) {
         if let Turn::First(key) = exchange.turn {
             exchange.turn = Turn::None;

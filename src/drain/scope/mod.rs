@@ -30,12 +30,13 @@ use super::model::Name;
 use super::output::{Counters, ServiceTotals, Totals};
 use super::peers::Peers;
 use super::policy::Policy;
-use super::record::Record;
+use super::record::{Record, VoidedSession};
 use super::topology::{Endpoints, Topology, Traffic};
 use crate::session::id::{HashKey, PodUid, SessionKey};
 use crate::session::settings::Settings;
 use crate::session::table::{Lifetimes, Pin, SessionTable, State};
 use crate::session::time::Time;
+use crate::timing::LEASES_PER_IDLE_TIMEOUT;
 
 /// What is kept beside each service's table.
 pub(super) struct Scopes {
@@ -61,6 +62,8 @@ struct Common {
     untracked: BTreeSet<PodUid>,
     counters: Counters,
     faults: Faults,
+    /// How many leases fit into an `idle-timeout`.
+    leases_per_idle_timeout: u32,
 }
 
 #[derive(Default)]
@@ -88,6 +91,7 @@ pub(super) struct Surroundings<'a> {
     pub policy: &'a Policy,
     pub peers: &'a Peers,
     pub records: &'a mut Vec<Record>,
+    pub voided_sessions: &'a mut Vec<VoidedSession>,
     pub totals: &'a mut Totals,
 }
 
@@ -101,13 +105,25 @@ pub(super) struct SessionScope<'a> {
     policy: &'a Policy,
     peers: &'a Peers,
     records: &'a mut Vec<Record>,
+    voided_sessions: &'a mut Vec<VoidedSession>,
     totals: &'a mut Totals,
 }
 
 impl Scopes {
     pub fn new(key: HashKey) -> Self {
         let (nonce, serial, usage, memory, last_gap, untracked, counters, faults) = Default::default();
-        let common = Common { key, nonce, serial, usage, memory, last_gap, untracked, counters, faults };
+        let common = Common {
+            key,
+            nonce,
+            serial,
+            usage,
+            memory,
+            last_gap,
+            untracked,
+            counters,
+            faults,
+            leases_per_idle_timeout: LEASES_PER_IDLE_TIMEOUT,
+        };
         Self { by_service: HashMap::new(), common, discarded: Vec::new() }
     }
 
@@ -121,6 +137,11 @@ impl Scopes {
 
     pub fn set_nonce(&mut self, nonce: u64) {
         self.common.nonce = nonce;
+    }
+
+    #[cfg(test)]
+    pub fn set_leases_per_idle_timeout(&mut self, count: u32) {
+        self.common.leases_per_idle_timeout = count;
     }
 
     pub fn set_memory(&mut self, memory: Memory) {
@@ -178,7 +199,8 @@ impl Scopes {
         around: Surroundings<'a>,
     ) -> Option<SessionScope<'a>> {
         let ((endpoints, table, traffic), state) = (topology.lend_table(name)?, self.by_service.get_mut(name)?);
-        let Surroundings { policy, peers, records, totals } = around;
+        let Surroundings { policy, peers, records, voided_sessions, totals } = around;
+        table.keep_displaced(policy.cache);
         Some(SessionScope {
             endpoints,
             table,
@@ -188,6 +210,7 @@ impl Scopes {
             policy,
             peers,
             records,
+            voided_sessions,
             totals,
         })
     }

@@ -27,6 +27,7 @@ impl SessionScope<'_> {
         now: Time,
     ) -> Option<String> {
         self.reach_stage(exchange, Stage::Answered);
+        let (is_route_repeatable, named) = (self.is_route_repeatable(exchange), exchange.pod.clone());
         self.end_turn(exchange);
         let pod = upstream.pod.and_then(|address| self.pod_that_answered(address, now));
         self.move_in_flight(exchange, pod.clone());
@@ -51,6 +52,9 @@ impl SessionScope<'_> {
         exchange.has_pinned_mints = minted.are_all_pinned && !minted.ids.is_empty();
         self.keep_minted_open(exchange, &minted);
         exchange.has_ended |= self.apply_clears(exchange, &reading, &pod, now);
+
+        let is_only_adopted = exchange.adopted_at.is_some() && !exchange.has_ended && reading.mints.is_empty();
+        exchange.is_repeatable = is_route_repeatable && is_only_adopted && named.is_none_or(|named| named == pod);
 
         let subject = self.subject(exchange, &pod);
         let used = subject.map(|id| &id.used);

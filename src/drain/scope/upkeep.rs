@@ -82,7 +82,8 @@ impl SessionScope<'_> {
         }
     }
 
+    /// The uses that this replica has missed include the leases that the others have granted.
     pub fn touch_all(&mut self, now: Time) {
-        self.table.touch_all(now);
+        self.table.touch_all(if self.policy.shared { now + self.lease_length() } else { now });
     }
 }

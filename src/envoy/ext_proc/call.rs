@@ -18,7 +18,7 @@ use super::{Proxies, note_stall};
 use crate::drain::exchange::{Exchange, Upstream};
 use crate::drain::fleet::Fleet;
 use crate::drain::placement::{Route, Target};
-use crate::envoy::cache::{grant_field, owner_field, owner_in};
+use crate::envoy::cache::{self, leased_grant_field, owner_field, owner_in};
 use crate::envoy::chain::{NO_RETRY_HEADER, OWNER_HEADER, SERVICE_HEADER, SOURCE_ATTRIBUTE, target_named};
 use crate::envoy::framing::{self, Reader};
 use crate::session::carrier::{BODY_HEADER, SOURCE_HEADER};
@@ -38,6 +38,8 @@ pub(super) struct Call {
     stamp: Option<u64>,
     questions: Reader<Incoming>,
     stage: Stage,
+    /// The store has shown that the request's id is new, and only the id decides where the request goes.
+    is_new_id: bool,
     exchange: Option<Exchange>,
 }
 
@@ -62,7 +64,15 @@ struct Routing {
 
 impl Call {
     pub fn new(keeper: Keeper, proxies: Proxies, stamp: Option<u64>, body: Incoming) -> Self {
-        Self { keeper, proxies, stamp, questions: Reader::new(body), stage: Stage::Unrouted, exchange: None }
+        Self {
+            keeper,
+            proxies,
+            stamp,
+            questions: Reader::new(body),
+            stage: Stage::Unrouted,
+            is_new_id: false,
+            exchange: None,
+        }
     }
 
     pub fn is_passed_on(&self) -> bool {
@@ -179,6 +189,7 @@ impl Call {
                 fleet.reconsider(&routing.target, exchange, now);
                 fleet.replicas()
             });
+            self.is_new_id = has_caught_up && routing.cached.is_none() && routing.target.subset.is_empty();
             let can_pass_on =
                 !has_caught_up && can_come_back(replicas) && routing.cached.is_none() && !routing.is_for_body;
             let question = self.stamp.zip(exchange.unowned_key()).filter(|_| can_pass_on);
@@ -230,16 +241,19 @@ impl Call {
 
     async fn response_headers(&mut self, upstream: Upstream, response: &Headers) -> Option<ProcessingResponse> {
         let exchange = self.exchange.as_mut()?;
-        // The client may use a new id the moment it has it, so the pin is made before the answer.
-        let learn = self.keeper.update_durably(|fleet, now| {
+        // The client may use a new id the moment it has it, so the pin is made before the answer. Its own id has
+        // waited for the store once already, and would reach the same pod in the moment before the store has it.
+        let learn = self.keeper.update_durably_if(|fleet, now| {
             let cookie = fleet.response(exchange, upstream, response, now);
-            (cookie, fleet.grant(exchange, self.proxies == Proxies::Plain, now))
+            let must_wait = !(self.is_new_id && exchange.is_adoption_repeatable());
+            ((cookie, cache::grant(fleet, exchange, self.proxies, now)), must_wait)
         });
         let (cookie, grant) = learn.await;
         let stale = cookie.iter().map(|_| "set-cookie".into()).collect();
         let cookies = cookie.iter().flat_map(|cookie| messages::with_cookie(response, cookie));
         let cookies = cookies.map(|cookie| field("set-cookie", cookie, true));
-        let grant = grant.map(|grant| field(OWNER_HEADER, &grant_field(grant, upstream.pod), false));
+        let grant =
+            grant.map(|(grant, lease)| field(OWNER_HEADER, &leased_grant_field(grant, lease, upstream.pod), false));
         let changes = HeadersResponse { response: changing(cookies.chain(grant).collect(), stale) };
         let mode_override = exchange.body.is_some().then(messages::with_response_body);
         Some(ProcessingResponse { mode_override, ..answer(Answer::ResponseHeaders(changes)) })

@@ -6,7 +6,7 @@ use std::ops::Bound::{Excluded, Unbounded};
 use super::entry::Entry;
 use super::index::Sessions;
 use super::state::{Lifetimes, State};
-use super::{Removed, SessionTable};
+use super::{GRAIN_MS, Removed, SessionTable};
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::time::Time;
 
@@ -91,6 +91,21 @@ impl SessionTable {
             *budget -= 1;
         }
         self.index.0.entry(pod.clone()).and_modify(|index| index.exact_until = Some((position, time, key)));
+    }
+
+    /// Takes back the uses after `limit` that leases have promised for `pod`'s sessions. It finds them all once
+    /// [`Self::track_exact_expiry`] has finished.
+    pub(crate) fn limit_last_use(&mut self, pod: &PodUid, limit: Time, budget: &mut usize) {
+        for state in [State::Active, State::Streaming] {
+            while *budget > 0
+                && let Some(&(_, key)) =
+                    self.index.of(pod, state).and_then(Sessions::last).filter(|(at, _)| at.0 > limit.0 + GRAIN_MS)
+                && let Some(entry) = self.sessions.get_mut(key)
+            {
+                *budget -= 1;
+                self.index.reindex(key, entry, |entry| entry.pin.last_used = limit);
+            }
+        }
     }
 
     /// Takes `pod`'s sessions out of its count at once. [`Self::next_in_backlog`] then hands them out.

@@ -126,6 +126,9 @@ impl SessionTable {
         entry.pin.standing = if is_returned { PinState::Live } else { entry.pin.standing };
         entry.set_returned(is_returned);
         entry.set_state(State::of(&entry.pin, is_returned, mark));
+        if mark.kind == MarkKind::Dormant && our_mark.kind != MarkKind::Dormant {
+            self.note_displaced(session, &entry.pin);
+        }
 
         if id.key != session {
             self.aliases.insert(id.key, session);

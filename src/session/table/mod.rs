@@ -83,6 +83,8 @@ pub struct SessionTable {
     open: HashMap<SessionKey, u32>,
     /// Every session counts as used at this time.
     floor: Time,
+    /// The sessions that have left the table, lost an id or become dormant, with their pins. `None` if nobody asks.
+    displaced: Option<Vec<(SessionKey, Pin)>>,
 }
 
 impl SessionTable {
@@ -278,6 +280,7 @@ impl SessionTable {
         let entry = self.sessions.remove(session)?;
         self.index.remove(session, &entry);
         self.marks.remove(session);
+        self.note_displaced(session, &entry.pin);
         let ids = self.ids.remove(session).map_or_else(|| vec![entry.only_id(session)], |ids| ids.0);
         ids.iter().filter(|id| id.key != session).for_each(|id| _ = self.aliases.remove(id.key));
         Some(Removed { session, pin: entry.pin, ids })
@@ -287,7 +290,21 @@ impl SessionTable {
     pub(crate) fn remove_id(&mut self, key: SessionKey) -> Option<Removed> {
         let Some(session) = self.aliases.remove(key) else { return self.take(key) };
         let ids = self.ids.get_mut(session)?.0.extract_if(.., |id| id.key == key).collect();
-        Some(Removed { session, pin: self.sessions.get(session)?.pin.clone(), ids })
+        let pin = self.sessions.get(session)?.pin.clone();
+        self.note_displaced(session, &pin);
+        Some(Removed { session, pin, ids })
+    }
+
+    pub(crate) fn keep_displaced(&mut self, is_wanted: bool) {
+        self.displaced = is_wanted.then(Vec::new);
+    }
+
+    pub(crate) fn take_displaced(&mut self) -> impl Iterator<Item = (SessionKey, Pin)> {
+        self.displaced.take().into_iter().flatten()
+    }
+
+    fn note_displaced(&mut self, session: SessionKey, pin: &Pin) {
+        self.displaced.iter_mut().for_each(|displaced| displaced.push((session, pin.clone())));
     }
 
     fn find(&self, key: SessionKey) -> Option<(SessionKey, &Entry)> {

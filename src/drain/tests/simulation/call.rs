@@ -7,8 +7,11 @@ use super::pods::address;
 use super::replica::Replica;
 use crate::drain::caching::Grant;
 use crate::drain::exchange::{Exchange, Upstream};
+use crate::drain::lease_board::Lease;
 use crate::drain::placement::{Route, Target};
 use crate::drain::tests::chat;
+
+pub type Granted = (Grant, Option<Lease>);
 
 fn target() -> Target {
     Target { service: chat(), port: 80, subset: String::new() }
@@ -39,12 +42,13 @@ impl Replica {
         self.keeper.update(|fleet, now| fleet.reconsider(&target(), exchange, now));
     }
 
-    pub fn learn(&mut self, plan: &Plan, exchange: &mut Exchange, message: &Message) -> Option<Grant> {
+    pub fn learn(&mut self, plan: &Plan, exchange: &mut Exchange, message: &Message) -> Option<Granted> {
         let upstream = Upstream { pod: message.pod.map(address), proxy: None };
         let before = self.limit_counts();
         let grant = self.keeper.update(|fleet, now| {
             fleet.response(exchange, upstream, &message.response(plan.ids), now);
-            fleet.grant(exchange, plan.setup == Setup::File, now)
+            let grant = fleet.grant(exchange, plan.setup == Setup::File, now)?;
+            Some((grant, if grant.minted { None } else { fleet.lease(exchange, now) }))
         });
         self.note_told(message, plan.ids == Ids::Chosen);
         self.note_limits(plan, before);
@@ -57,7 +61,7 @@ impl Replica {
     }
 
     /// The cache routed the request, and its response matters.
-    pub fn tell(&mut self, plan: &Plan, message: &Message) -> Grant {
+    pub fn tell(&mut self, plan: &Plan, message: &Message) -> Granted {
         self.catch_up();
         let mut exchange = self.begin(plan, message);
         let grant = self.learn(plan, &mut exchange, message);

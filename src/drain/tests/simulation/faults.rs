@@ -69,10 +69,11 @@ impl FaultType {
 
 impl Sim {
     pub(super) fn cause_faults(&mut self) {
-        if !self.random.random_bool(0.01) {
+        let untried = self.plan.faults.iter().filter(|fault| !self.counts.contains_key(&format!("fault: {fault:?}")));
+        // Each of the seed's types should come up even in a short run.
+        if !self.random.random_bool(if untried.clone().next().is_some() { 0.02 } else { 0.01 }) {
             return;
         }
-        let untried = self.plan.faults.iter().filter(|fault| !self.counts.contains_key(&format!("fault: {fault:?}")));
         let fault = untried.choose(&mut self.random).or(self.plan.faults.choose(&mut self.random)).copied();
         let Some((fault, replica)) = fault.zip(self.replicas.keys().copied().choose(&mut self.random)) else { return };
         let longest = *[3000, 10_000, 10_000, 40_000, 100_000].choose(&mut self.random).unwrap();

@@ -8,6 +8,7 @@ mod clients;
 mod excuses;
 mod faults;
 mod healing;
+mod leases;
 mod oracle;
 mod plan;
 mod pods;
@@ -60,6 +61,8 @@ struct Sim {
     replicas: BTreeMap<u32, Replica>,
     proxies: Vec<Proxy>,
     pods: BTreeMap<u32, Pod>,
+    /// Since when every replica has known of each pod's drain.
+    drain_known_since: BTreeMap<u32, Time>,
     sessions: BTreeMap<u32, Session>,
     requests: Vec<Request>,
     repairs: Vec<(Time, Repair)>,
@@ -102,6 +105,7 @@ impl Sim {
             replicas,
             proxies,
             pods,
+            drain_known_since: BTreeMap::new(),
             sessions,
             requests,
             repairs,
@@ -137,6 +141,7 @@ impl Sim {
             self.make_repairs();
             self.run_replicas();
             self.check_releases();
+            self.note_known_drains();
             self.run_proxies();
             act(self);
             self.advance_requests();
@@ -198,6 +203,7 @@ fn the_promises_hold_in_a_simulation_of_drains_and_faults() {
     }
     let faults = FaultType::ALL.map(|fault| format!("fault: {fault:?}"));
     let events = ["released: SessionsEnded", "requests to a draining pod", "cache hits", "missed requests handed over"];
+    let events = events.into_iter().chain(["hits by a lease", "leases renewed", "leases void with their pod"]);
     for expected in faults.iter().map(String::as_str).chain(events).filter(|_| first == 0 && seeds >= SEEDS) {
         assert!(counts.contains_key(expected), "no seed had this: {expected}");
     }
@@ -211,9 +217,15 @@ fn a_simulation_repeats_exactly() {
 
 #[test]
 fn the_simulation_notices_a_broken_session_and_an_early_release() {
-    for (sabotage, expected) in [(Sabotage::IgnorePins, "left pod"), (Sabotage::ReleaseAtOnce, "released early")] {
+    let sabotages = [
+        (Sabotage::IgnorePins, "left pod"),
+        (Sabotage::ReleaseAtOnce, "released early"),
+        (Sabotage::SkipCheckIns, "routed by a lease"),
+    ];
+    for (sabotage, expected) in sabotages {
         let mut sim = Sim::new(0);
         (sim.plan.sabotage, sim.plan.faults) = (Some(sabotage), Vec::new());
+        (sim.plan.has_cache, sim.plan.leases_per_idle_timeout) = (true, 2);
         let failure = sim.run(Duration::from_secs(600)).unwrap_err();
         assert!(failure.lines().next().unwrap().contains(expected), "{failure}");
     }

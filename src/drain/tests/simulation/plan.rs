@@ -11,6 +11,7 @@ use super::faults::FaultType;
 use crate::drain::fleet::Policy;
 use crate::drain::model::ServiceSpec;
 use crate::drain::tests::service;
+use crate::timing::LEASES_PER_IDLE_TIMEOUT;
 
 /// The shortest with which proxies use their cache.
 pub const IDLE: Duration = Duration::from_secs(60);
@@ -22,6 +23,8 @@ pub struct Plan {
     pub ids: Ids,
     pub replicas: usize,
     pub has_cache: bool,
+    /// With the real figure, a lease is barely longer than a grant at this `idle-timeout`.
+    pub leases_per_idle_timeout: u32,
     pub max_sessions: usize,
     /// The most by which a replica's clock is ahead or behind.
     pub skew: Duration,
@@ -53,6 +56,7 @@ pub enum Ids {
 pub enum Sabotage {
     IgnorePins,
     ReleaseAtOnce,
+    SkipCheckIns,
 }
 
 impl Plan {
@@ -63,6 +67,7 @@ impl Plan {
             ids: *[Ids::Minted, Ids::Rotating, Ids::Chosen].choose(random).unwrap(),
             replicas: *[1, 2, 2, 2, 3].choose(random).unwrap(),
             has_cache: random.random_bool(0.8),
+            leases_per_idle_timeout: if seed % 4 == 3 { LEASES_PER_IDLE_TIMEOUT } else { 2 },
             max_sessions: if random.random_bool(0.15) { 8 } else { 1000 },
             skew: Duration::from_secs(if random.random_bool(0.25) { 20 } else { 0 }),
             faults: (0..)

@@ -9,6 +9,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Sim;
 use super::clients::Message;
+use super::leases::Leases;
 use super::plan::Setup;
 use super::pods::{START_UP, address, number_of};
 use crate::drain::fleet::Fleet;
@@ -27,6 +28,7 @@ const FALLEN_BEHIND: Duration = Duration::from_secs(3);
 pub struct Proxy {
     /// Each id's owner, and until when the entry is fresh.
     pub cache: BTreeMap<String, (u32, Time)>,
+    pub leases: Leases,
     /// The exchanges that it routed with no answer from a replica.
     pub missed: Vec<Message>,
     pub missed_ids: BTreeSet<String>,

@@ -157,7 +157,13 @@ impl Sim {
         let (number, skew) = (self.next_number(), self.plan.skew.as_millis() as i64);
         let skew_ms = self.random.random_range(-skew..=skew);
         let connection = Connection { store: self.store.clone(), wire: Arc::default(), time: self.time.clone() };
-        self.replicas.insert(number, Replica::start(connection, self.plan.policy(), skew_ms, self.random.random()));
+        let replica = Replica::start(connection, self.plan.policy(), skew_ms, self.random.random());
+        replica.keeper.update(|fleet, now| {
+            fleet.set_leases_per_idle_timeout(self.plan.leases_per_idle_timeout);
+            // Its start has counted every session as used for a lease of the real length.
+            fleet.touch_all(now);
+        });
+        self.replicas.insert(number, replica);
         self.record(None, format!("replica {number} starts, with a skew of {skew_ms} ms"));
         self.list_pods(number);
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use rand::RngExt;
 
 use super::Sim;
+use super::call::Granted;
 use super::clients::{Kind, Message};
 use super::plan::Sabotage;
 use super::pods::number_of;
@@ -93,9 +94,10 @@ impl Request {
 
 impl Sim {
     pub(super) fn send(&mut self, proxy: usize, message: Message) {
-        let entry = message.id.as_ref().and_then(|id| self.proxies[proxy].cache.get(id));
-        let is_hit = entry.is_some_and(|(_, fresh_until)| *fresh_until > self.now) && message.kind == Kind::Plain;
-        let (cached, stage, since) = (entry.map(|(owner, _)| *owner), Stage::Asking, self.now);
+        let entry = message.id.as_ref().and_then(|id| self.proxies[proxy].cache.get(id)).copied();
+        let is_hit = message.kind == Kind::Plain
+            && entry.is_some_and(|(owner, until)| until > self.now || self.use_lease(proxy, &message, owner));
+        let (cached, stage, since) = (entry.map(|(owner, _)| owner), Stage::Asking, self.now);
         let (tried, is_asking, call, was_id_known, table, stream_record) = Default::default();
         self.requests.push(Request {
             message,
@@ -266,7 +268,8 @@ impl Sim {
         }
     }
 
-    fn update_cache(&mut self, index: usize, message: &Message, cached: Option<u32>, grant: Option<Grant>) {
+    fn update_cache(&mut self, index: usize, message: &Message, cached: Option<u32>, granted: Option<Granted>) {
+        let (grant, lease) = granted.unzip();
         let (proxy, owner) = (&mut self.proxies[index], message.pod.unwrap());
         let Grant { trust, minted } = match grant {
             _ if !self.plan.has_cache => return,
@@ -279,6 +282,9 @@ impl Sim {
             None if cached == Some(owner) => return,
             None => Grant::default(),
         };
+        if let Some(id) = &message.id {
+            proxy.leases.set(id, lease.flatten(), self.now);
+        }
         match (&message.id, trust) {
             (Some(id), Some(trust)) => _ = proxy.cache.insert(id.clone(), (owner, self.now + trust)),
             (Some(id), None) => _ = proxy.cache.remove(id),
@@ -290,7 +296,7 @@ impl Sim {
         }
     }
 
-    fn hand_over_missed(&mut self, index: usize) {
+    pub(super) fn hand_over_missed(&mut self, index: usize) {
         let Some(number) = self.pick_replica(index, &[]).filter(|number| self.answers(index, *number)) else { return };
         self.proxies[index].missed_ids.clear();
         let missed = std::mem::take(&mut self.proxies[index].missed);
