@@ -1,4 +1,4 @@
-//! The proxies that are compared, each with one worker and the same four backends.
+//! The proxies that are compared, each in front of the same backends.
 
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
@@ -10,11 +10,15 @@ use drainkeeper::envoy::bootstrap::bootstrap;
 use drainkeeper::envoy::chain::{self, Crowd, typed};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
+use crate::load::Connection;
+use crate::meter::Meter;
+
 const DRAINKEEPER: &str = env!("CARGO_BIN_EXE_drainkeeper");
+const HTTP_OPTIONS: &str = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -23,26 +27,29 @@ pub enum Kind {
     HaProxy,
     Cached,
     Uncached,
+    /// As `Cached`, with the id in a cookie.
+    ByCookie,
     /// As in a sidecar or a gateway, where the slots are off for its virtual host.
     Unlabelled,
     /// Behind a virtual host that also leads to a labelled Service.
     UnlabelledBeside,
 }
 
-pub const ALL: [(Kind, &str); 7] = [
-    (Kind::RingHash, "Envoy, ring hash"),
-    (Kind::Cookie, "Envoy, cookie session"),
-    (Kind::HaProxy, "HAProxy, stick table"),
-    (Kind::Cached, "drainkeeper"),
-    (Kind::Uncached, "drainkeeper, no cache"),
-    (Kind::Unlabelled, "no label, slots off"),
-    (Kind::UnlabelledBeside, "no label, slots on"),
+pub const ALL: [Kind; 7] = [
+    Kind::RingHash,
+    Kind::Cookie,
+    Kind::HaProxy,
+    Kind::Cached,
+    Kind::Uncached,
+    Kind::Unlabelled,
+    Kind::UnlabelledBeside,
 ];
 
 pub struct Setup {
     kind: Kind,
     pub listen: SocketAddr,
-    server: SocketAddr,
+    pub server: SocketAddr,
+    pub meter: Meter,
     dir: TempDir,
     backends: Vec<SocketAddr>,
     /// The proxy, and then the coordinator and its Valkey.
@@ -50,40 +57,41 @@ pub struct Setup {
 }
 
 impl Setup {
-    pub async fn start(kind: Kind, backends: &[SocketAddr]) -> Self {
+    /// Returns once the proxy serves.
+    pub async fn start(kind: Kind, workers: usize, backends: &[SocketAddr]) -> Self {
         let (listen, server, dir) = (free_address(), free_address(), TempDir::new().unwrap());
-        let mut setup = Self { kind, listen, server, dir, backends: backends.into(), processes: Vec::new() };
+        let (meter, processes) = Default::default();
+        let mut setup = Self { kind, listen, server, meter, dir, backends: backends.into(), processes };
         match kind {
             Kind::HaProxy => setup.start_haproxy(),
-            Kind::Cached | Kind::Uncached => {
-                setup.start_envoy(&bootstrap(&[(server.ip().to_string(), server.port())], None)).await;
+            Kind::Cached | Kind::Uncached | Kind::ByCookie => {
+                setup.start_envoy(&bootstrap(&[(server.ip().to_string(), server.port())], None), workers).await;
                 setup.start_coordinator().await;
+                setup.meter.replicas.push(server);
             }
             _ => {
                 setup.write_endpoints("HEALTHY");
-                setup.start_envoy(&setup.static_config()).await;
+                setup.start_envoy(&setup.static_config(), workers).await;
             }
         }
+        setup.meter.proxy = setup.processes.iter().map(|process| process.id().unwrap()).collect();
+        setup.meter.behind = setup.meter.proxy.split_off(1);
+        Connection::open(listen, "chat").await;
+        // For the proxy's health check to find the coordinator, and for the pods to count as settled.
+        tokio::time::sleep(Duration::from_millis(if setup.meter.behind.is_empty() { 0 } else { 1500 })).await;
         setup
     }
 
-    /// The CPU time so far of the proxy, and of what stands behind it.
-    pub fn cpu(&self) -> [Duration; 2] {
-        let of = |child: &Child| -> Duration {
-            let threads = std::fs::read_dir(format!("/proc/{}/task", child.id().unwrap())).unwrap().flatten();
-            let stats = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("schedstat")).ok());
-            stats.map(|stat| Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap())).sum()
-        };
-        [of(&self.processes[0]), self.processes[1..].iter().map(of).sum()]
-    }
-
-    /// How many requests the coordinator has been asked about.
-    pub async fn asked(&self) -> u64 {
-        let (Ok(mut socket), mut page) = (TcpStream::connect(self.server).await, String::new()) else { return 0 };
-        socket.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
-        socket.read_to_string(&mut page).await.unwrap();
-        let samples = page.lines().filter(|line| line.starts_with("drainkeeper_requests_total"));
-        samples.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+    pub fn name(&self) -> &'static str {
+        match self.kind {
+            Kind::RingHash => "Envoy, ring hash",
+            Kind::Cookie => "Envoy, cookie session",
+            Kind::HaProxy => "HAProxy, stick table",
+            Kind::Cached | Kind::ByCookie => "drainkeeper",
+            Kind::Uncached => "drainkeeper, no cache",
+            Kind::Unlabelled => "no label, slots off",
+            Kind::UnlabelledBeside => "no label, slots on",
+        }
     }
 
     /// Takes the first backend out of the balancer, in the gentlest way that this proxy has.
@@ -114,19 +122,23 @@ impl Setup {
         std::fs::rename(self.dir.path().join("draft"), self.dir.path().join(name)).unwrap();
     }
 
-    async fn start_envoy(&mut self, config: &Value) {
+    async fn start_envoy(&mut self, config: &Value, workers: usize) {
         self.write("envoy.json", config);
-        self.spawn(envoy_binary::find().await.unwrap(), "-c envoy.json --concurrency 1 --disable-hot-restart -l error");
+        self.spawn(
+            envoy_binary::find().await.unwrap(),
+            &format!("-c envoy.json --concurrency {workers} --disable-hot-restart -l error"),
+        );
     }
 
     async fn start_coordinator(&mut self) {
         let endpoint = |(n, address)| json!({ "name": format!("chat-{n}"), "address": address });
         let endpoints: Vec<Value> = self.backends.iter().enumerate().map(endpoint).collect();
-        let service = json!({ "name": "chat", "listen": self.listen, "session": "header:x-session-id", "ended-by": "DELETE /close", "endpoints": endpoints });
+        let session = if self.kind == Kind::ByCookie { "cookie:sid" } else { "header:x-session-id" };
+        let service = json!({ "name": "chat", "listen": self.listen, "session": session, "ended-by": "DELETE /close", "endpoints": endpoints });
         self.write("services.yaml", json!({ "services": [service] }));
-        let (store, cache) = (free_address(), if self.kind == Kind::Cached { "" } else { "--no-cache" });
+        let (store, cache) = (free_address(), if self.kind == Kind::Uncached { "--no-cache" } else { "" });
         self.spawn(
-            DRAINKEEPER,
+            std::env::var("BENCH_PROGRAM").unwrap_or(DRAINKEEPER.into()),
             &format!("serve --file services.yaml --listen {} --store redis://{store} {cache}", self.server),
         );
         let found = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/conda-tool"))
@@ -205,6 +217,7 @@ impl Setup {
             "name": "chat",
             "type": "EDS",
             "lb_policy": "RING_HASH",
+            "typed_extension_protocol_options": { HTTP_OPTIONS: typed(HTTP_OPTIONS, json!({ "use_downstream_protocol_config": { "http2_protocol_options": {} } })) },
             "eds_cluster_config": { "eds_config": { "path_config_source": { "path": self.dir.path().join("endpoints.json") } } },
             "common_lb_config": { "override_host_status": { "statuses": chain::PINNABLE } },
         });
