@@ -21,10 +21,7 @@ const WARM_UP: Duration = Duration::from_secs(80);
 const SECONDS: usize = 200;
 
 pub async fn behind_a_plain_envoy(backends: &[SocketAddr]) {
-    let mut setups = Vec::new();
-    for kind in [Kind::RingHash, Kind::Cached] {
-        setups.push(Setup::start(kind, 2, backends).await);
-    }
+    let setups = Setup::start_all(&[Kind::RingHash, Kind::Cached], 2, backends).await;
     let run = async |setup: &Setup| {
         measure(&setup.meter, &mut Connection::open_many(setup.listen, CONNECTIONS).await, SESSIONS).await
     };

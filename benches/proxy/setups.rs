@@ -1,7 +1,7 @@
 //! The proxies that are compared, each in front of the same backends.
 
 use std::net::{SocketAddr, TcpListener};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -29,6 +29,8 @@ pub enum Kind {
     Uncached,
     /// As `Cached`, with the id in a cookie.
     ByCookie,
+    /// As `Cached`, with the program that `BENCH_PEER` names.
+    OtherBuild,
     /// As in a sidecar or a gateway, where the slots are off for its virtual host.
     Unlabelled,
     /// Behind a virtual host that also leads to a labelled Service.
@@ -57,6 +59,15 @@ pub struct Setup {
 }
 
 impl Setup {
+    /// With another build of drainkeeper at the end, if there is one.
+    pub async fn start_all(kinds: &[Kind], workers: usize, backends: &[SocketAddr]) -> Vec<Self> {
+        let (mut setups, is_compared) = (Vec::new(), kinds.contains(&Kind::Cached) && other_build().is_some());
+        for kind in kinds.iter().chain(is_compared.then_some(&Kind::OtherBuild)) {
+            setups.push(Self::start(*kind, workers, backends).await);
+        }
+        setups
+    }
+
     /// Returns once the proxy serves.
     pub async fn start(kind: Kind, workers: usize, backends: &[SocketAddr]) -> Self {
         let (listen, server, dir) = (free_address(), free_address(), TempDir::new().unwrap());
@@ -64,7 +75,7 @@ impl Setup {
         let mut setup = Self { kind, listen, server, meter, dir, backends: backends.into(), processes };
         match kind {
             Kind::HaProxy => setup.start_haproxy(),
-            Kind::Cached | Kind::Uncached | Kind::ByCookie => {
+            Kind::Cached | Kind::Uncached | Kind::ByCookie | Kind::OtherBuild => {
                 setup.start_envoy(&bootstrap(&[(server.ip().to_string(), server.port())], None), workers).await;
                 setup.start_coordinator().await;
                 setup.meter.replicas.push(server);
@@ -88,6 +99,7 @@ impl Setup {
             Kind::Cookie => "Envoy, cookie session",
             Kind::HaProxy => "HAProxy, stick table",
             Kind::Cached | Kind::ByCookie => "drainkeeper",
+            Kind::OtherBuild => "drainkeeper, BENCH_PEER",
             Kind::Uncached => "drainkeeper, no cache",
             Kind::Unlabelled => "no label, slots off",
             Kind::UnlabelledBeside => "no label, slots on",
@@ -101,7 +113,7 @@ impl Setup {
                 let mut socket = UnixStream::connect(self.dir.path().join("admin")).await.unwrap();
                 socket.write_all(b"set server chat/chat-0 state drain\n").await.unwrap();
             }
-            Kind::Cached | Kind::Uncached => {
+            Kind::Cached | Kind::Uncached | Kind::OtherBuild => {
                 let drain =
                     Command::new(DRAINKEEPER).args(["drain", "chat-0", "--server", &self.server.to_string()]).output();
                 assert!(drain.await.unwrap().status.success());
@@ -138,7 +150,7 @@ impl Setup {
         self.write("services.yaml", json!({ "services": [service] }));
         let (store, cache) = (free_address(), if self.kind == Kind::Uncached { "--no-cache" } else { "" });
         self.spawn(
-            std::env::var("BENCH_PROGRAM").unwrap_or(DRAINKEEPER.into()),
+            other_build().filter(|_| self.kind == Kind::OtherBuild).unwrap_or(DRAINKEEPER.into()),
             &format!("serve --file services.yaml --listen {} --store redis://{store} {cache}", self.server),
         );
         let found = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/conda-tool"))
@@ -227,6 +239,10 @@ impl Setup {
         let listener = json!({ "address": socket(self.listen), "filter_chains": [{ "filters": [{ "name": "http", "typed_config": manager }] }] });
         json!({ "node": { "id": "bench", "cluster": "bench" }, "static_resources": { "listeners": [listener], "clusters": [cluster, coordinator] } })
     }
+}
+
+fn other_build() -> Option<PathBuf> {
+    std::env::var_os("BENCH_PEER").map(|path| std::fs::canonicalize(path).expect("BENCH_PEER"))
 }
 
 fn socket(at: SocketAddr) -> Value {

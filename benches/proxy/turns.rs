@@ -59,14 +59,6 @@ pub async fn take_turns<C>(
     measured
 }
 
-async fn start(kinds: &[Kind], backends: &[SocketAddr]) -> Vec<Setup> {
-    let mut setups = Vec::new();
-    for kind in kinds {
-        setups.push(Setup::start(*kind, 1, backends).await);
-    }
-    setups
-}
-
 async fn with_hot_sessions(setups: &[Setup]) -> Vec<Clients<'_, Connection>> {
     let mut clients = Vec::new();
     for setup in setups {
@@ -82,7 +74,7 @@ fn report(title: &str, setups: &[Setup], measured: &[Measured]) {
 }
 
 pub async fn busy_sessions(backends: &[SocketAddr]) {
-    let setups = start(&ALL, backends).await;
+    let setups = Setup::start_all(&ALL, 1, backends).await;
     let mut clients = with_hot_sessions(&setups).await;
     let measured = take_turns(&mut clients, async |connection, session| connection.call("/use", session).await).await;
     report("Busy sessions", &setups, &measured);
@@ -98,20 +90,20 @@ pub async fn busy_sessions(backends: &[SocketAddr]) {
 }
 
 pub async fn new_sessions(backends: &[SocketAddr]) {
-    let setups = start(&[Kind::RingHash, Kind::Cookie, Kind::HaProxy, Kind::Cached], backends).await;
+    let setups = Setup::start_all(&[Kind::RingHash, Kind::Cookie, Kind::HaProxy, Kind::Cached], 1, backends).await;
     let open = async |connection: &mut Connection, _: &mut Session| connection.call("/open", &mut Session::new()).await;
     report("New sessions", &setups, &take_turns(&mut with_hot_sessions(&setups).await, open).await);
 }
 
 pub async fn changing_cookies(backends: &[SocketAddr]) {
-    let setups = start(&[Kind::RingHash, Kind::ByCookie], backends).await;
+    let setups = Setup::start_all(&[Kind::RingHash, Kind::ByCookie], 1, backends).await;
     let rotate = async |connection: &mut Connection, session: &mut Session| connection.call("/rotate", session).await;
     let measured = take_turns(&mut with_hot_sessions(&setups).await, rotate).await;
     report("A cookie that changes on every answer", &setups, &measured);
 }
 
 pub async fn grpc_calls(backends: &[SocketAddr]) {
-    let (setups, mut clients) = (start(&[Kind::RingHash, Kind::Cached], backends).await, Vec::new());
+    let (setups, mut clients) = (Setup::start_all(&[Kind::RingHash, Kind::Cached], 1, backends).await, Vec::new());
     for setup in &setups {
         let sessions = (0..HOT_SESSIONS).map(|_| Session::new()).collect();
         clients.push(Clients::new(&setup.meter, vec![Channel::open(setup.listen).await; CONNECTIONS], sessions));

@@ -88,9 +88,9 @@ impl FromStr for SessionKey {
     }
 }
 
-/// One life of one pod. Names and addresses are reused; this is not.
+/// One life of one pod. Names and addresses are reused; this is not. Every session has one, so it is a single pointer.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct PodUid(Arc<str>);
+pub struct PodUid(Arc<String>);
 
 impl PodUid {
     pub fn as_str(&self) -> &str {
@@ -100,7 +100,7 @@ impl PodUid {
 
 impl From<&str> for PodUid {
     fn from(text: &str) -> Self {
-        Self(text.into())
+        Self(Arc::new(text.into()))
     }
 }
 

@@ -22,7 +22,7 @@ clusterDomain: cluster.local
 logLevel: info
 
 cache:
-  # When true, proxies remember which pod has each session for 5 s, and for longer while no coordinator answers.
+  # When true, proxies remember which pod has each session, and route most requests without asking a coordinator.
   enabled: true
 
 ha:

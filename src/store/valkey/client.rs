@@ -1,4 +1,4 @@
-//! The three calls that a replica makes to Valkey. `docs/store.md` describes what they keep there.
+//! The calls that a replica makes to Valkey. `docs/store.md` describes what they keep there.
 
 use anyhow::{Context, bail};
 use futures::FutureExt;
@@ -11,7 +11,10 @@ use crate::store::codec::FORMAT;
 use crate::store::shared::{Joined, LogEntry, LogPage, Operation, SharedStore, StoredRecord, Table, Unreadable, Write};
 
 /// One hash tag, so that a script can use them all in a Cluster.
-const KEYS: [&str; 4] = ["{drainkeeper}:meta", "{drainkeeper}:log", "{drainkeeper}:records", "{drainkeeper}:details"];
+const KEYS: [&str; 4] = ["{drainkeeper}:meta", LOG, "{drainkeeper}:records", "{drainkeeper}:details"];
+const LOG: &str = "{drainkeeper}:log";
+/// In one page of the log, as in `commit.lua`.
+const MAX_ENTRIES: usize = 100;
 const COMMIT: &str = include_str!("commit.lua");
 
 type Fields = Vec<(Vec<u8>, Vec<u8>)>;
@@ -37,6 +40,16 @@ impl Client {
         let reply = connection.send(command).await;
         self.connection = (reply.is_ok() || reply.as_ref().is_err_and(is_unknown_script)).then_some(connection);
         Ok(reply)
+    }
+
+    /// A commit with nothing to write, which a script would make several times as costly.
+    async fn read_log(&mut self, cursor: &str) -> anyhow::Result<Option<LogPage>> {
+        let mut read = cmd("XRANGE");
+        let mut entries =
+            log_entries(self.ask(read.arg(LOG).arg(cursor).arg("+").arg("COUNT").arg(MAX_ENTRIES)).await?)?;
+        let (is_all, has_cursor) =
+            (entries.len() < MAX_ENTRIES, entries.first().is_some_and(|first| first.id == cursor));
+        Ok(has_cursor.then(|| LogPage { entries: entries.split_off(1), refused: Vec::new(), is_all, is_full: false }))
     }
 
     async fn ask<T: FromRedisValue>(&mut self, command: &Cmd) -> anyhow::Result<T> {
@@ -65,6 +78,9 @@ impl SharedStore for Client {
     }
 
     async fn commit(&mut self, log_cursor: &str, tag: &str, writes: &[Write]) -> anyhow::Result<Option<LogPage>> {
+        if writes.is_empty() {
+            return self.read_log(log_cursor).await;
+        }
         let call = |verb: &str, body: &str| {
             let mut call = script(verb, body);
             call.arg(log_cursor).arg(tag);
@@ -83,14 +99,13 @@ impl SharedStore for Client {
         else {
             return Ok(None);
         };
-        let entry = |entry| <(String, Fields)>::from_redis_value(entry).map(|(id, fields)| LogEntry { id, fields });
-        Ok(Some(LogPage {
-            entries: entries.into_iter().map(entry).collect::<Result<_, _>>()?,
-            refused,
-            is_all,
-            is_full,
-        }))
+        Ok(Some(LogPage { entries: log_entries(entries)?, refused, is_all, is_full }))
     }
+}
+
+fn log_entries(replies: Vec<redis::Value>) -> anyhow::Result<Vec<LogEntry>> {
+    let entry = |reply| <(String, Fields)>::from_redis_value(reply).map(|(id, fields)| LogEntry { id, fields });
+    Ok(replies.into_iter().map(entry).collect::<Result<_, _>>()?)
 }
 
 fn name_of(operation: Operation) -> &'static str {

@@ -1,23 +1,23 @@
--- Applies a replica's writes, logs those that took effect, and returns the log from the replica's cursor on.
+-- Applies a replica's writes, logs those that took effect, and returns the log after the replica's cursor.
 -- KEYS: meta, log, records, details. ARGV: the cursor, the writer's tag, then five for each write: an operation, a key,
 -- a value, a detail and, for a removal, the pin that is meant.
 -- The reply is nil if the cursor is not in the log: the store was emptied, or has lost its tail in a failover.
 local KEEP_MS, KEEP_MS_WHEN_FULL, MAX_ENTRIES, OWNER_AT = 30000, 3000, 100, 18
-if #redis.call("XRANGE", KEYS[2], ARGV[1], ARGV[1]) == 0 then
+local entries = redis.call("XRANGE", KEYS[2], ARGV[1], "+", "COUNT", MAX_ENTRIES)
+if not entries[1] or entries[1][1] ~= ARGV[1] then
   return nil
 end
+local is_all = #entries < MAX_ENTRIES
+table.remove(entries, 1)
 
 -- Valkey refuses a script's first write when it is out of memory, unless that write frees some, and allows all that
 -- follow. So the first finds out, and the second opens the way for removals and for the log.
-local is_full = false
-if #ARGV > 2 then
-  is_full = type(redis.pcall("HSETNX", KEYS[1], "format", "1")) == "table"
-  local time = redis.call("TIME")
-  local now = time[1] * 1000 + math.floor(time[2] / 1000)
-  -- The caller's own cursor is kept, however old, so that it can catch up.
-  local oldest = math.min(now - (is_full and KEEP_MS_WHEN_FULL or KEEP_MS), tonumber(ARGV[1]:match("^%d+")))
-  redis.call("XTRIM", KEYS[2], "MINID", is_full and "=" or "~", string.format("%.0f", oldest))
-end
+local is_full = type(redis.pcall("HSETNX", KEYS[1], "format", "1")) == "table"
+local time = redis.call("TIME")
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+-- The caller's own cursor is kept, however old, so that it can catch up.
+local oldest = math.min(now - (is_full and KEEP_MS_WHEN_FULL or KEEP_MS), tonumber(ARGV[1]:match("^%d+")))
+redis.call("XTRIM", KEYS[2], "MINID", is_full and "=" or "~", string.format("%d", oldest))
 
 -- A release that knows only format 1 skips the fields that have no name.
 local logged, refused = { "", ARGV[2] }, {}
@@ -84,7 +84,10 @@ for at = 3, #ARGV, 5 do
 end
 
 if #logged > 2 then
-  redis.call("XADD", KEYS[2], "*", unpack(logged))
+  local id = redis.call("XADD", KEYS[2], "*", unpack(logged))
+  -- The caller skips its own entry, and needs only to know it.
+  if is_all then
+    entries[#entries + 1] = { id, { "", ARGV[2] } }
+  end
 end
-local entries = redis.call("XRANGE", KEYS[2], "(" .. ARGV[1], "+", "COUNT", MAX_ENTRIES)
-return { #entries < MAX_ENTRIES and 1 or 0, is_full and 1 or 0, refused, entries }
+return { is_all and 1 or 0, is_full and 1 or 0, refused, entries }
