@@ -2,10 +2,11 @@
 //!
 //! A grant carries a lease as `POD:RENEWAL`, where `RENEWAL` is `MILLISECONDS:SESSION:KEY,KEY`. A check-in has a line
 //! `POD AGE` for each pod, with the age in milliseconds, and after it a line `RENEWAL` for each lease to renew there. The
-//! answer has a line `pod POD` or `session SESSION` for each that is void. Tags and keys are hexadecimal.
+//! answer begins with the line `void`, and has a line `pod POD` or `session SESSION` for each that is. Tags and keys are
+//! hexadecimal.
 //!
-//! This is version 2 of the protocol. A replica of version 1 answers 404, and the worker then asks as it would with no
-//! lease. A script of version 1 never checks in.
+//! This is version 2 of the protocol. A replica of version 1 takes a check-in for an unknown gRPC method, and answers 200
+//! with no body. The worker then asks as it would with no lease. A script of version 1 never checks in.
 
 use std::time::Duration;
 
@@ -48,7 +49,8 @@ fn parse(body: &str) -> Option<Vec<LeasedPod>> {
 
 fn answer(Void { pods, sessions }: &Void) -> String {
     let pods = pods.iter().map(|pod| format!("pod {:x}\n", pod.0));
-    pods.chain(sessions.iter().map(|session| format!("session {:x}\n", session.0))).collect()
+    let sessions = sessions.iter().map(|session| format!("session {:x}\n", session.0));
+    ["void\n".to_owned()].into_iter().chain(pods).chain(sessions).collect()
 }
 
 #[cfg(test)]
@@ -74,6 +76,17 @@ mod tests {
         for bad in [renewal, "ab -1", "xy 1", "ab 1\n5:cd:", "ab 1\n5:cd"] {
             assert!(parse(bad).is_none(), "{bad}");
         }
+    }
+
+    #[test]
+    fn a_check_in_is_answered_while_the_core_is_locked() {
+        let keeper = Keeper::in_memory(Default::default());
+        let request = http::Request::post("/proxy/v2/check-in").body(String::from("ab 10")).unwrap();
+        let respond = async {
+            let response = tower::ServiceExt::oneshot(router(keeper.clone()), request).await.unwrap();
+            axum::body::to_bytes(response.into_body(), 100).await.unwrap()
+        };
+        assert_eq!(keeper.read(|_, _| futures::executor::block_on(respond)), "void\npod ab\n");
     }
 
     #[test]

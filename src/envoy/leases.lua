@@ -26,13 +26,25 @@ local function void_pod(tag, pod)
   end
 end
 
+-- After the clock has been set back, nothing tells how much this worker has missed.
+local function forget_old_pods(now)
+  for tag, pod in pairs(pods) do
+    if now >= pod.last_end or now < pod.confirmed then
+      void_pod(tag, pod)
+    end
+  end
+end
+
 -- The lease in that part of a grant, if it has one.
 function leases.accept(text, now)
   local tag, renewal, session = string.match(text, "^(%x+):(%d+:(%x+):.*)$")
   if not tag then
     return nil
   end
-  pods[tag] = pods[tag] or { confirmed = now, last_end = 0, renewals = {} }
+  if not pods[tag] then
+    forget_old_pods(now)
+    pods[tag] = { confirmed = now, last_end = 0, renewals = {} }
+  end
   local lease = { pods[tag], 0, 0, tonumber(session, 16), renewal }
   extend(lease, now)
   return lease
@@ -59,30 +71,26 @@ end
 -- Returns the tags of the sessions whose leases the caller must drop, as a set. Nil if no replica has answered.
 function leases.check_in(post, handle, now)
   local lines, asked, renewed = {}, {}, {}
+  forget_old_pods(now)
   for tag, pod in pairs(pods) do
-    -- After the clock has been set back, nothing tells how much this worker has missed.
-    if now >= pod.last_end or now < pod.confirmed then
-      void_pod(tag, pod)
-    else
-      asked[tag], lines[#lines + 1] = pod, string.format("%s %.0f", tag, now - pod.confirmed)
-      for _, lease in ipairs(pod.renewals) do
-        if now < lease[ENDS] then
-          renewed[#renewed + 1], lines[#lines + 1] = lease, lease[RENEWAL]
-        end
+    asked[tag], lines[#lines + 1] = pod, string.format("%s %.0f", tag, now - pod.confirmed)
+    for _, lease in ipairs(pod.renewals) do
+      if now < lease[ENDS] then
+        renewed[#renewed + 1], lines[#lines + 1] = lease, lease[RENEWAL]
       end
-      pod.renewals = {}
     end
+    pod.renewals = {}
   end
   renewal_count, last_check_in = 0, now
   local headers, answer = post(handle, "/proxy/v2/check-in", table.concat(lines, "\n"), TIMEOUT_MS)
-  if headers[":status"] ~= "200" then
+  if headers[":status"] ~= "200" or not string.find(answer or "", "^void\n") then
     for _, lease in ipairs(renewed) do
       lease[RENEW_AT] = now
     end
     return nil
   end
   local void_sessions = {}
-  for kind, tag in string.gmatch(answer or "", "(%a+) (%x+)") do
+  for kind, tag in string.gmatch(answer, "(%a+) (%x+)") do
     if kind == "session" then
       void_sessions[tonumber(tag, 16)] = true
     elseif asked[tag] then

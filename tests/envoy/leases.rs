@@ -15,14 +15,14 @@ async fn total(rig: &Rig, metric: &str) -> u64 {
     rig.metric(0, metric).await.unwrap_or(0) + rig.metric(1, metric).await.unwrap_or(0)
 }
 
-async fn is_hit(rig: &Rig, client: &Client, session: &Session) -> bool {
+pub async fn is_hit(rig: &Rig, client: &Client, session: &Session) -> bool {
     let before = total(rig, "requests_total").await;
     assert!(session.works(client).await);
     total(rig, "requests_total").await == before
 }
 
 /// Returns once the client's worker routes each session by its lease, later than a grant alone would allow.
-async fn wait_for_leases(rig: &Rig, client: &Client, sessions: &[&Session]) {
+pub async fn wait_for_leases(rig: &Rig, client: &Client, sessions: &[&Session]) {
     let all_are_hits = async || {
         pause(TRUST.as_secs_f64() + 0.2).await;
         let mut hits = 0;
@@ -97,7 +97,9 @@ async fn on_two_replicas_an_end_and_a_drain_reach_a_leased_worker_within_five_se
     // Its pod still has it, so the question makes a session of it again.
     assert!(!is_hit(&rig, &worker, ended).await);
     until("the session", PATIENCE, async || (keys().await == 2).then_some(())).await;
-    assert!(is_hit(&rig, &worker, kept).await || rig.log().contains("fault="));
+    // A replica that a busy machine has held up rightly voids every lease.
+    let was_held_up = || ["stalled", "store_slow"].iter().any(|fault| rig.log().contains(fault));
+    assert!(is_hit(&rig, &worker, kept).await || was_held_up());
 }
 
 #[tokio::test]

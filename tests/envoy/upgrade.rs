@@ -1,12 +1,16 @@
 //! From the released program, which `RELEASED_BIN` names, to this one and back.
 
+use drainkeeper::drain::caching::TRUST;
 use rustix::process::Signal;
 use serde_json::Value;
 
+use super::leases::{is_hit, wait_for_leases};
 use super::rig::Rig;
+use super::routing::BY_HEADER;
 use super::site::{User, count_on, count_strays};
 use super::valkey::Valkey;
-use crate::support::DRAINKEEPER;
+use crate::support::sessions::{Kind, Session};
+use crate::support::{DRAINKEEPER, pause};
 
 const PODS: usize = 3;
 const USERS: usize = 24;
@@ -168,4 +172,34 @@ async fn two_releases_serve_side_by_side_and_a_rollback_keeps_the_sessions_and_t
         }
     }
     scene.run_control().await;
+}
+
+#[tokio::test]
+#[ignore = "needs RELEASED_BIN"]
+async fn the_released_program_confirms_no_lease() {
+    let mut rig = Rig::with_backends(PODS).await;
+    let mut valkey = Valkey::on(rig.ip);
+    valkey.start(6379, "").await;
+    rig.flags = vec![format!("--store=redis://{}", rig.ip)];
+    rig.write_services(BY_HEADER, 0..PODS);
+    rig.start_replica(0).await;
+    // The proxy asks either replica, and keeps this release's script, as a mesh does until the new leader has written.
+    let mut bootstrap = rig.bootstrap(&[rig.replica(0), rig.replica(1)]).await;
+    let of_first = rig.bootstrap(&[rig.replica(0)]).await["static_resources"]["clusters"].take();
+    let clusters = bootstrap["static_resources"]["clusters"].as_array_mut().unwrap().iter_mut();
+    for (cluster, of_first) in clusters.zip(of_first.as_array().unwrap()).filter(|(it, _)| it["name"] != "drainkeeper")
+    {
+        *cluster = of_first.clone();
+    }
+    rig.start_envoy(&bootstrap.to_string()).await;
+    rig.wait_until_asked().await;
+    let session = Session::open(&rig.client, Kind::MintedHeader).await;
+    wait_for_leases(&rig, &rig.client, &[&session]).await;
+
+    rig.program = std::env::var("RELEASED_BIN").expect("RELEASED_BIN").into();
+    rig.start_replica(1).await;
+    rig.stop_replica(0, Signal::TERM).await;
+    rig.wait_until_replica_asked(1).await;
+    pause(TRUST.as_secs_f64()).await;
+    assert!(!is_hit(&rig, &rig.client, &session).await);
 }

@@ -22,7 +22,7 @@ impl Coordinator {
         if exchange.trusted.is_zero() || !can_be_confirmed || self.is_behind(now) {
             return None;
         }
-        self.scope(&exchange.service)?.lease(exchange)
+        self.scope(&exchange.service)?.lease(exchange, now)
     }
 
     /// Puts on the board what the steps since the last output have changed.

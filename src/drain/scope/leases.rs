@@ -51,7 +51,7 @@ pub(in crate::drain) fn grant(
 impl SessionScope<'_> {
     /// Lengthens a request's trust to a lease, unless it carries the ids of several sessions. The session then counts as
     /// used until the lease runs out.
-    pub fn lease(&self, exchange: &mut Exchange) -> Option<Lease> {
+    pub fn lease(&mut self, exchange: &mut Exchange, now: Time) -> Option<Lease> {
         let (session, routed_by) = (exchange.opened.first()?.0, exchange.routing_id()?.key);
         let is_carried = |key: &_| exchange.ids.iter().any(|id| id.key == *key);
         let ids: Vec<_> = exchange.opened.iter().map(|(_, key)| *key).filter(is_carried).collect();
@@ -59,8 +59,14 @@ impl SessionScope<'_> {
         if !is_one_session || !ids.contains(&routed_by) || ids.len() > MAX_LEASED_IDS {
             return None;
         }
+        // Trailers or a body may yet reject a new id, which undoes its session only if that has had no other use.
+        let is_grpc = exchange.request.first("content-type").is_some_and(|kind| kind.contains("grpc"));
+        if exchange.adopted_at.is_some() && (is_grpc || exchange.body.is_some()) {
+            return None;
+        }
         let (pod, length) = (PodTag::of(exchange.pod.as_ref()?), self.lease_length());
         exchange.trusted = exchange.trusted.max(length);
+        self.touch(session, routed_by, now + length);
         Some(Lease { pod, session: SessionTag::of(session), length, ids })
     }
 

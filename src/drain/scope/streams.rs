@@ -11,6 +11,7 @@ use crate::drain::exchange::Exchange;
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::table::{MarkKind, State};
 use crate::session::time::Time;
+use crate::timing::TRUST;
 
 /// A shorter request is not worth two writes to the store.
 const LONG_REQUEST: Duration = Duration::from_secs(1);
@@ -19,7 +20,7 @@ const UNKNOWN_POD_PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub(super) struct Streams {
-    /// The sessions whose WebSocket or event stream has just begun, and when it did.
+    /// The sessions with a request that may turn out long, such as a WebSocket that has just begun, and since when.
     young: VecDeque<(Time, SessionKey)>,
     /// The sessions whose mark this replica set.
     marked: HashSet<SessionKey>,
@@ -66,10 +67,13 @@ impl SessionScope<'_> {
         self.mark_young_streams(now - LONG_REQUEST, now, budget);
     }
 
-    /// For an open session. With no request begun or ended lately, the one that is open is a long one.
+    /// For an open session. With no request begun or ended lately, the one that is open is a long one. A lease hides
+    /// that, so a session with one is looked at again in a moment.
     pub(super) fn mark_if_long(&mut self, session: SessionKey, now: Time) {
-        if self.table.pin(session).is_some_and(|pin| now >= pin.last_used + LONG_REQUEST) {
-            self.mark_streaming(session, now);
+        match self.table.pin(session).map(|pin| pin.last_used) {
+            Some(last_used) if now >= last_used + LONG_REQUEST => self.mark_streaming(session, now),
+            Some(last_used) if last_used > now + TRUST => self.state.streams.young.push_back((now, session)),
+            _ => {}
         }
     }
 

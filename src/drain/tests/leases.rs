@@ -3,6 +3,7 @@
 use super::*;
 use crate::drain::lease_board::{Lease, LeasedPod, Void};
 use crate::drain::record::Record;
+use crate::session::table::State;
 
 const SID: &[(&str, &str)] = &[("sid", "a")];
 const IDLE: u64 = 1000;
@@ -218,4 +219,35 @@ fn only_a_first_request_that_every_replica_would_route_alike_need_not_wait_for_t
     assert!(!repeats(&mut world, "a", OK, |_| {}));
     assert!(!repeats(&mut world, "b", &[(":status", "200"), ("sid", "minted")], |_| {}));
     assert!(!repeats(&mut world, "c", OK, |world| world.apply(pod(3))));
+}
+
+#[test]
+fn a_long_request_of_a_leased_session_is_marked_as_soon_as_any() {
+    let mut world = world();
+    let lease = world.lease(SID, 1).unwrap();
+    let mut long_poll = world.begin(SID);
+    world.run(18);
+    let state = |world: &World| world.fleet.service(&chat()).unwrap().table.state(lease.ids[0]);
+    assert_eq!(state(&world), Some(State::Streaming));
+    world.fleet.finish(&mut long_poll, world.now);
+    assert_eq!(state(&world), Some(State::Active));
+}
+
+#[test]
+fn a_lease_counts_before_its_request_has_ended_unless_the_answer_may_yet_reject_the_id() {
+    let mut world = world();
+    for (id, kind, is_leased) in [("a", "text/html", true), ("b", "application/grpc", false)] {
+        let mut exchange = world.begin(&[("sid", id), ("content-type", kind)]);
+        world.answer(&mut exchange, 1, &[(":status", "200"), ("content-type", kind)]);
+        world.fleet.grant(&mut exchange, false, world.now);
+        let lease = world.fleet.lease(&mut exchange, world.now);
+        assert_eq!(lease.is_some(), is_leased);
+        if let Some(lease) = lease {
+            let pin = world.fleet.service(&chat()).unwrap().table.pin(lease.ids[0]).unwrap();
+            assert_eq!(pin.last_used.since(world.now), lease.length);
+        } else {
+            world.fleet.trailers(&exchange, &Headers::from_iter([("grpc-status", "5")]), world.now);
+        }
+    }
+    assert_eq!(world.sessions(1), 1);
 }

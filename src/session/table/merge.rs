@@ -152,6 +152,9 @@ impl SessionTable {
         if is_indexed {
             self.index.add(session, &mut entry);
         }
+        if !pruned.is_empty() {
+            self.note_displaced(session, &entry.pin);
+        }
         let removed = (!pruned.is_empty()).then(|| Removed { session, pin: entry.pin.clone(), ids: pruned });
         self.sessions.insert(session, entry);
         removed
