@@ -90,7 +90,9 @@ pub async fn busy_sessions(backends: &[SocketAddr]) {
 }
 
 pub async fn new_sessions(backends: &[SocketAddr]) {
-    let setups = Setup::start_all(&[Kind::RingHash, Kind::Cookie, Kind::HaProxy, Kind::Cached], 1, backends).await;
+    let setups =
+        Setup::start_all(&[Kind::RingHash, Kind::Cookie, Kind::HaProxy, Kind::Cached, Kind::Uncached], 1, backends)
+            .await;
     let open = async |connection: &mut Connection, _: &mut Session| connection.call("/open", &mut Session::new()).await;
     report("New sessions", &setups, &take_turns(&mut with_hot_sessions(&setups).await, open).await);
 }
