@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use kube::Client;
 use serde_json::Value;
 
+use super::raw_api;
 use super::release::matching_uids;
 use crate::cluster::{is_status, plain};
 use crate::server::proto::Drain;
@@ -46,7 +47,7 @@ pub async fn list(client: &Client, drains: &[Drain]) -> anyhow::Result<Vec<Abort
 /// Each aborted release of the namespace, and the label selector of its version's pods.
 async fn bad_versions(client: &Client, namespace: &str) -> kube::Result<Vec<(String, String)>> {
     let list = async |api: &str, kind: &str| -> kube::Result<Vec<Value>> {
-        match super::doctor::list(client, format!("/apis/{api}/namespaces/{namespace}/{kind}")).await {
+        match raw_api::list(client, format!("/apis/{api}/namespaces/{namespace}/{kind}")).await {
             // A caller who may not list the kind probably does not use the tool.
             Err(error) if is_status(&error, 404) || is_status(&error, 403) => Ok(Vec::new()),
             listed => listed,

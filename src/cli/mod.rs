@@ -10,6 +10,7 @@ mod find;
 mod plugin;
 mod preview;
 mod progress;
+mod raw_api;
 #[cfg(test)]
 mod reference_tests;
 mod release;

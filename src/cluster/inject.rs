@@ -25,6 +25,10 @@ pub const PROXY: &str = "istio-proxy";
 
 const DEFAULT_GRACE_SECONDS: u64 = 30;
 const TOKEN_VOLUME: &str = "drainkeeper-token";
+/// The kubelet renews a token when it is this old, or when one of so many parts of its life is left. It renews none in a
+/// terminating pod.
+const TOKEN_RENEWED_AFTER: Duration = Duration::from_secs(24 * 3600);
+const TOKEN_RENEWAL_PARTS: u32 = 5;
 
 #[derive(Clone, Debug)]
 pub struct Injector {
@@ -131,11 +135,16 @@ fn wrap(container: &mut Value, own_grace: u64) {
     add_once(&mut container["volumeMounts"], json!({ "name": TOKEN_VOLUME, "mountPath": TOKEN_DIR, "readOnly": true }));
 }
 
-/// The life, in seconds, with which a token outlasts `grace` even when it is due for renewal. The kubelet renews it at
-/// four fifths of its life or after a day, and never in a terminating pod.
+/// The life, in seconds, with which a token outlasts `grace` even when it is due for renewal.
 pub(crate) fn token_lifetime(grace: u64) -> u64 {
     let needed = grace.saturating_add(600);
-    needed.saturating_mul(5).min(needed.saturating_add(24 * 3600)).min(u32::MAX.into())
+    let by_age = needed.saturating_add(TOKEN_RENEWED_AFTER.as_secs());
+    needed.saturating_mul(TOKEN_RENEWAL_PARTS.into()).min(by_age).min(u32::MAX.into())
+}
+
+/// What is left of a token with this life when it is due for renewal.
+pub(crate) fn token_life_at_renewal(life: Duration) -> Duration {
+    (life / TOKEN_RENEWAL_PARTS).max(life.saturating_sub(TOKEN_RENEWED_AFTER))
 }
 
 fn add_token(volumes: &mut Vec<Value>, grace: u64) {

@@ -181,7 +181,7 @@ fn istio(survey: &Survey, findings: &mut Findings) {
             "install Istio with sidecars and set istio.enabled=true, or set plainEnvoy.enabled=true",
         );
     }
-    let reached: BTreeSet<&str> = survey.flag("istio-namespaces").collect();
+    let reached: BTreeSet<&str> = survey.limited_to().into_iter().collect();
     // A proxy that could be inspected is named with the Services that it calls.
     let is_unknown = |pod: &&Value| has_proxy(pod) && survey.proxies.get(&name_of(pod)).is_none_or(Result::is_err);
     let meshed = survey.all("pods").filter(is_unknown).map(|pod| text(&pod["metadata"]["namespace"]));

@@ -18,8 +18,7 @@ pub fn check(survey: &Survey, findings: &mut Findings) {
     if !survey.uses_istio() || survey.istiods().next().is_none() {
         return;
     }
-    let limited_to: Vec<&str> = survey.flag("istio-namespaces").collect();
-    let homes: Vec<&str> = if limited_to.is_empty() { vec![survey.root_namespace()] } else { limited_to.clone() };
+    let (limited_to, homes) = (survey.limited_to(), survey.filter_namespaces());
     for (name, mesh) in survey.meshes() {
         let (object, root) = (format!("ConfigMap {name}"), mesh["rootNamespace"].as_str());
         let root: &str = root.unwrap_or(DEFAULT_ROOT_NAMESPACE);

@@ -29,7 +29,6 @@ use serde_json::json;
 
 pub(in crate::cli) use self::check::Check;
 use self::survey::Survey;
-pub(in crate::cli) use self::survey::list;
 use super::{Format, View, say};
 use crate::drain::state::plural;
 use crate::lifecycle::text::printable;

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use clap::ValueEnum;
 use serde_json::Value;
 
 use super::Severity::{Note, Warning};
@@ -106,7 +105,7 @@ impl HeldPod<'_> {
                 // The cluster does not show the timeout, so only the annotation can clear the finding.
                 let written: &str =
                     accepted::annotation(survey, &format!("Service {}", self.service)).unwrap_or_default();
-                let known = accepted::names_in(written).filter_map(|name| Check::from_str(name, true).ok());
+                let known = accepted::checks_in(written).flatten();
                 let checks: BTreeSet<Check> = known.chain([Check::NodeUpgradeFails]).collect();
                 let checks: Vec<String> = checks.iter().map(Check::to_string).collect();
                 let accept: String = annotate(&format!("{ACCEPTED_FINDINGS}={}", checks.join(",")));

@@ -8,14 +8,12 @@ use super::Severity::{Error, Warning};
 use super::nodes::AKS_NODE_POOL;
 use super::survey::{Survey, items, map, name_of, settings_of, stays, text};
 use super::{Check, Findings, some_of};
-use crate::cluster::inject::{HOOK_ANNOTATION, INIT_CONTAINER, token_lifetime};
+use crate::cluster::inject::{HOOK_ANNOTATION, INIT_CONTAINER, token_life_at_renewal, token_lifetime};
 use crate::cluster::selects;
 use crate::drain::model::Name;
 use crate::server::proto::Service;
 use crate::session::time::show_duration;
 
-/// The kubelet renews a token when it is this old, or has a fifth of its life left.
-const RENEWED_AFTER: Duration = Duration::from_secs(24 * 3600);
 /// The longest life that AKS was seen to give a token, and the longest that the clouds' annotations take.
 const LONGEST_TOKEN: Duration = Duration::from_secs(24 * 3600);
 /// The clouds' token volumes, and the annotation of the pod that sets each one's life in seconds.
@@ -25,11 +23,11 @@ const CLOUD_TOKENS: [(&str, &str); 2] = [
 ];
 
 pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
-    let name = Name::new(&service.namespace, &service.name);
+    let (name, settings) = (Name::new(&service.namespace, &service.name), settings_of(service));
     image(survey, &name, findings);
     for pod in survey.pods_of(service).filter(|pod| pod["metadata"]["annotations"][HOOK_ANNOTATION].is_string()) {
         let grace = Duration::from_secs(pod["spec"]["terminationGracePeriodSeconds"].as_u64().unwrap_or_default());
-        let drain: Duration = settings_of(service).longest_drain(Duration::ZERO, grace);
+        let drain: Duration = settings.longest_drain(Duration::ZERO, grace);
         tokens(survey, &name, pod, drain, findings);
     }
 }
@@ -67,7 +65,7 @@ fn tokens(survey: &Survey, service: &Name, pod: &Value, drain: Duration, finding
             items(&volume["projected"]["sources"]).map(|source| &source["serviceAccountToken"]["expirationSeconds"]);
         let Some(asked) = lives.filter_map(Value::as_u64).min().map(Duration::from_secs) else { continue };
         let life: Duration = if is_aks { asked.min(LONGEST_TOKEN) } else { asked };
-        let left: Duration = (life / 5).max(life.saturating_sub(RENEWED_AFTER));
+        let left: Duration = token_life_at_renewal(life);
         if left >= drain {
             continue;
         }

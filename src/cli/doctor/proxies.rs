@@ -68,7 +68,7 @@ fn cause<'a>(
     proxy: &ProxyState,
     called: &'a CalledService,
 ) -> Option<Cause<'a>> {
-    let limited_to: Vec<&str> = survey.flag("istio-namespaces").collect();
+    let limited_to: Vec<&str> = survey.limited_to();
     let is_current =
         |settings: &String| published_settings(survey, service).map_or(!settings.is_empty(), |it| it == settings);
     if !limited_to.is_empty() && !limited_to.contains(&pod.namespace.as_str()) {
@@ -87,7 +87,7 @@ fn cause<'a>(
 /// The metadata that our EnvoyFilter gives the Service's clusters.
 fn published_settings<'a>(survey: &'a Survey, service: &Name) -> Option<&'a str> {
     let host: String = full_host(service, survey.cluster_domain());
-    let home: &str = survey.flag("istio-namespaces").next().unwrap_or(survey.root_namespace());
+    let home: &str = survey.filter_namespaces()[0];
     let filter = survey.find("envoyfilters", &Name::new(home, OPT_IN))?;
     let patch = items(&filter["spec"]["configPatches"]).find(|it| it["match"]["cluster"]["service"] == *host)?;
     Some(text(&patch["patch"]["value"]["metadata"]["filter_metadata"][COORDINATOR]["service"]))

@@ -8,7 +8,8 @@ use serde_json::Value;
 use super::dry_run::{self, DryRun};
 use super::proxy_admin::{self, ProxyState};
 use crate::cli::client::{Connection, explain};
-use crate::cluster::istio::DEFAULT_ROOT_NAMESPACE;
+use crate::cli::raw_api::{get, list};
+use crate::cluster::istio::{APP_LABEL, DEFAULT_ROOT_NAMESPACE, ISTIOD};
 use crate::cluster::{Labels, PREFIX, is_status, plain, selects};
 use crate::drain::faults::FaultKind;
 use crate::drain::model::Name;
@@ -135,7 +136,7 @@ impl Survey {
     }
 
     pub fn istiods(&self) -> impl Iterator<Item = &Value> + Clone {
-        self.all("pods").filter(|pod| pod["metadata"]["labels"]["app"] == "istiod" && stays(pod))
+        self.all("pods").filter(|pod| is_istiod(pod) && stays(pod))
     }
 
     /// Whether the coordinator works with Istio. False if its pods could not be read.
@@ -147,6 +148,16 @@ impl Survey {
     /// Istio's root namespace, as the coordinator was told it.
     pub fn root_namespace(&self) -> &str {
         self.flag("istio-root-namespace").next().unwrap_or(DEFAULT_ROOT_NAMESPACE)
+    }
+
+    /// The chart's `istio.namespaces`. Empty for the whole mesh.
+    pub fn limited_to(&self) -> Vec<&str> {
+        self.flag("istio-namespaces").collect()
+    }
+
+    /// The namespaces that get the EnvoyFilters. There is at least one.
+    pub fn filter_namespaces(&self) -> Vec<&str> {
+        Some(self.limited_to()).filter(|names| !names.is_empty()).unwrap_or_else(|| vec![self.root_namespace()])
     }
 
     pub fn cluster_domain(&self) -> &str {
@@ -213,30 +224,6 @@ impl Survey {
     }
 }
 
-async fn get(client: &Client, path: &str) -> kube::Result<Value> {
-    client.request(http::Request::get(path).body(Vec::new()).map_err(kube::Error::HttpError)?).await
-}
-
-pub(in crate::cli) async fn list(client: &Client, path: String) -> kube::Result<Vec<Value>> {
-    let (mut objects, mut next) = (Vec::new(), String::new());
-    loop {
-        let mut page = get(client, &format!("{path}?limit=500&continue={next}")).await?;
-        next = percent_encoding::utf8_percent_encode(
-            text(&page["metadata"]["continue"]),
-            percent_encoding::NON_ALPHANUMERIC,
-        )
-        .to_string();
-        for mut object in page["items"].as_array_mut().map(std::mem::take).unwrap_or_default() {
-            // Drop `managedFields`, which is about half of an object's size.
-            object["metadata"]["managedFields"].take();
-            objects.push(object);
-        }
-        if next.is_empty() {
-            return Ok(objects);
-        }
-    }
-}
-
 pub fn settings_of(service: &Service) -> Settings {
     Settings::try_from(BTreeMap::from_iter(service.settings.clone())).unwrap_or_default()
 }
@@ -244,6 +231,11 @@ pub fn settings_of(service: &Service) -> Settings {
 /// Whether the object is not being deleted.
 pub fn stays(object: &Value) -> bool {
     object["metadata"]["deletionTimestamp"].is_null()
+}
+
+/// Of a pod or a Deployment.
+pub fn is_istiod(object: &Value) -> bool {
+    object["metadata"]["labels"][APP_LABEL] == ISTIOD
 }
 
 pub fn is_ready(pod: &Value) -> bool {

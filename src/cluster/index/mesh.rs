@@ -3,7 +3,7 @@
 use super::Index;
 use crate::cluster::istio::proxyless::Risk;
 use crate::cluster::istio::rules::{Balancing, Resolver, Rule};
-use crate::cluster::istio::{DEFAULT_ROOT_NAMESPACE, Host, ztunnel_namespaces};
+use crate::cluster::istio::{APP_LABEL, DEFAULT_ROOT_NAMESPACE, Host, ISTIOD, ztunnel_namespaces};
 use crate::cluster::service::{EXTERNAL_NAME, ServiceInfo};
 use crate::drain::fleet::Fleet;
 use crate::drain::model::Name;
@@ -33,7 +33,7 @@ impl Index {
     }
 
     pub(crate) fn has_istiod(&self) -> bool {
-        self.pods.values().any(|pod| pod.labels.get("app").is_some_and(|app| app == "istiod"))
+        self.pods.values().any(|pod| pod.labels.get(APP_LABEL).is_some_and(|app| app == ISTIOD))
     }
 
     /// `host`, and each host that it stands for as an ExternalName Service.

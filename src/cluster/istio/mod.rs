@@ -19,6 +19,9 @@ pub const PERSISTENT_SESSION_LABEL: &str = "istio.io/persistent-session";
 pub const DRAINING_LABEL: &str = "istio.io/draining";
 /// Istio's CNI sets this to `enabled` on a pod in ambient mode.
 pub(crate) const AMBIENT_ANNOTATION: &str = "ambient.istio.io/redirection";
+/// The label by which Istio's charts name their programs, and its value for istiod.
+pub(crate) const APP_LABEL: &str = "app";
+pub(crate) const ISTIOD: &str = "istiod";
 pub(crate) const DEFAULT_ROOT_NAMESPACE: &str = "istio-system";
 pub(crate) const DEFAULT_ROOTS_CONFIG_MAP: &str = "istio-ca-root-cert";
 

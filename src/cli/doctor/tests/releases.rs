@@ -27,6 +27,19 @@ fn a_hold_that_would_fail_a_node_upgrade_is_found_and_its_fix_clears_it() {
 }
 
 #[test]
+fn the_fix_for_aks_keeps_each_check_that_is_already_accepted() {
+    let finding: String = found(|it| {
+        it.patch("nodes", 0, json!({ "metadata": { "labels": { "kubernetes.azure.com/agentpool": "workers" } } }));
+        it.patch(
+            "services",
+            0,
+            json!({ "metadata": { "annotations": { "drainkeeper.io/accept": "single_replica" } } }),
+        );
+    });
+    assert!(finding.contains("drainkeeper.io/accept=node-upgrade-fails,single-replica"), "{finding}");
+}
+
+#[test]
 fn a_node_pool_must_outlast_the_pods_whole_grace_period() {
     let with_period = |period: Value| {
         found(|it| {
