@@ -7,7 +7,7 @@ use tonic::{Code, Streaming};
 
 use super::client::{Client, Connection, explain};
 use super::progress::Progress;
-use super::{Format, PodArgs, View, render, say};
+use super::{Format, PodArgs, View, render, say, ztunnel};
 use crate::server::proto::drain::Phase;
 use crate::server::proto::{
     Drain, EndSessionRequest, Fault, ListDrainsRequest, ListDrainsResponse, ListServicesRequest, ListSessionsRequest,
@@ -43,6 +43,11 @@ pub async fn services(view: View) -> anyhow::Result<()> {
 pub async fn drain(pod: PodArgs, wait: bool) -> anyhow::Result<()> {
     let mut client = pod.connection.open().await?;
     let mut drain = client.start_drain(pod.request()).await.map_err(explain)?.into_inner();
+    if let Ok(Some(cluster)) = pod.connection.cluster().await
+        && let Some(warning) = ztunnel::warning(&cluster, &drain.namespace, &drain.pod).await
+    {
+        eprintln!("drainkeeper: {warning}");
+    }
     if !wait {
         return say(render::line(&drain, now()));
     }

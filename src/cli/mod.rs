@@ -20,6 +20,7 @@ mod resume;
 mod serve;
 mod status;
 mod webhooks;
+mod ztunnel;
 
 use std::io::{IsTerminal, Write};
 use std::net::SocketAddr;

@@ -9,7 +9,8 @@ use kube::ResourceExt;
 use super::cost::Cost;
 use super::eviction::EvictionInfo;
 use super::inject::{HOOK_ANNOTATION, INIT_CONTAINER, PROXY};
-use super::istio::{AMBIENT_ANNOTATION, proxyless};
+use super::istio::ambient::{AMBIENT_ANNOTATION, is_waypoint};
+use super::istio::proxyless;
 use super::plan::GAVE_UP;
 use super::service::{ServiceInfo, target_port};
 use super::{Labels, name_of};
@@ -84,15 +85,13 @@ impl From<&Pod> for PodInfo {
         let readiness_changed = readiness.and_then(|condition| condition.last_transition_time.as_ref());
         let states = status.container_statuses.iter().flatten().filter_map(|status| status.state.as_ref());
         let running_since = states.filter_map(|state| state.running.as_ref()?.started_at.as_ref()).min();
-        let is_waypoint =
-            pod.labels().get("gateway.istio.io/managed").is_some_and(|by| by.ends_with("mesh-controller"));
         let proxyless_grpc = proxyless::is_running(pod);
         let statuses = status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
         let messages = statuses.filter_map(|status| status.state.as_ref()?.terminated.as_ref()?.message.as_deref());
         Self {
             is_ambient: pod.annotations().get(AMBIENT_ANNOTATION).is_some_and(|value| value == "enabled"),
             has_proxy: spec.containers.iter().chain(&init).any(|it| it.name == PROXY)
-                && !is_waypoint
+                && !is_waypoint(pod.labels())
                 && !proxyless_grpc,
             hook_gave_up: messages.flat_map(str::lines).find_map(|line| line.strip_prefix(GAVE_UP)).map(String::from),
             name: name_of(pod),

@@ -7,6 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 
+use super::istio::ambient::{WAYPOINT_BOUND, waypoint_binding};
 use super::istio::proxyless;
 use super::{LABEL, Labels, PREFIX, name_of};
 use crate::drain::model::{Name, Port, Protocol};
@@ -28,7 +29,8 @@ pub struct ServiceInfo {
     pub uid: String,
     pub created: Time,
     pub labels: Labels,
-    /// Only the annotations that start with `drainkeeper.io/`, and those that name its release tool or its external name.
+    /// Only the annotations that start with `drainkeeper.io/`, and those that name its release tool, its external name or
+    /// its waypoint.
     pub annotations: Labels,
     pub selector: Labels,
     /// TCP only.
@@ -123,5 +125,6 @@ fn kept_annotations(service: &Service) -> Labels {
     let canary = service.owner_references().iter().find(is_canary).map(|it| (FLAGGER_CANARY.into(), it.name.clone()));
     let spec = service.spec.as_ref().filter(|spec| spec.type_.as_deref() == Some("ExternalName"));
     let alias = spec.and_then(|spec| Some((EXTERNAL_NAME.into(), spec.external_name.clone()?)));
-    kept.map(|(key, value)| (key.clone(), value.clone())).chain(canary).chain(alias).collect()
+    let waypoint = waypoint_binding(service).map(|message| (WAYPOINT_BOUND.into(), message));
+    kept.map(|(key, value)| (key.clone(), value.clone())).chain(canary).chain(alias).chain(waypoint).collect()
 }

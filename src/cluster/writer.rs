@@ -17,7 +17,7 @@ use tokio::time::{Instant, interval_at};
 use self::queue::Queue;
 use super::index::{Index, ReconcileKey, SharedIndex};
 use super::istio::filters::Mesh;
-use super::istio::{DRAINING_LABEL, PERSISTENT_SESSION_LABEL, budget, inbound, overlay};
+use super::istio::{DRAINING_LABEL, PERSISTENT_SESSION_LABEL, budget, inbound, overlay, stand_in};
 use super::lease::Leadership;
 use super::objects::{Kind, MADE_BY_LABEL, Object};
 use super::{Labels, US, mirror, name_of};
@@ -47,6 +47,8 @@ struct Wanted {
     objects: Vec<Object>,
     /// A change to the metadata of the user's own object: its kind, name and UID, and the patch.
     patch: Option<(Kind, Name, String, Value)>,
+    /// The patch waits for the objects, since they take over from what it removes.
+    patches_last: bool,
 }
 
 impl Writer {
@@ -151,10 +153,15 @@ impl Writer {
         }
         let wanted = self.wanted(&unit, &self.index.read());
         let result = async {
-            if let Some((kind, name, uid, metadata)) = wanted.patch {
-                kind.patch_metadata(&self.client, &name, &uid, metadata)
+            let patch = async || match wanted.patch.clone() {
+                Some((kind, name, uid, metadata)) => kind
+                    .patch_metadata(&self.client, &name, &uid, metadata)
                     .await
-                    .with_context(|| format!("{kind:?} {name}"))?;
+                    .with_context(|| format!("{kind:?} {name}")),
+                None => Ok(()),
+            };
+            if !wanted.patches_last {
+                patch().await?;
             }
             let objects: BTreeMap<_, _> =
                 wanted.objects.into_iter().map(|object| ((object.kind, object.name.clone()), object)).collect();
@@ -170,6 +177,9 @@ impl Writer {
                         }
                     }
                 }
+            }
+            if wanted.patches_last && outcome.is_ok() {
+                outcome = patch().await;
             }
             let mut kept = BTreeSet::new();
             for key in written.keys().rev().filter(|key| !objects.contains_key(key)).cloned().collect::<Vec<_>>() {
@@ -205,25 +215,28 @@ impl Writer {
                          EnvoyFilters, so their sessions are not kept; label fewer Services, or shorten their settings"
                     );
                 }
-                Wanted { objects: fitted.objects, patch: None }
+                Wanted { objects: fitted.objects, ..Wanted::default() }
             }
             ReconcileKey::Filters => Wanted::default(),
             ReconcileKey::Service(name) => {
                 let Some(info) = index.service(name) else { return Wanted::default() };
-                let (is_ours, mirrored) = self.keeper.read(|fleet, _| {
+                let (is_ours, mirrored, last_pods) = self.keeper.read(|fleet, _| {
                     let service = fleet.service(name);
                     let mirrored = service.filter(|service| service.spec.settings.mirror);
-                    (service.is_some(), mirrored.map(|service| mirror::endpoints(fleet, service)))
+                    let last_pods = service.filter(|_| meshed).and_then(|service| stand_in::last_pods(fleet, service));
+                    (service.is_some(), mirrored.map(|service| mirror::endpoints(fleet, service)), last_pods)
                 });
                 let mirrored = mirrored.filter(|_| index.can_mirror(name));
-                let keeps_draining = meshed && is_ours && index.can_keep_draining(info);
-                let mut objects =
-                    mirrored.map(|endpoints| mirror::objects(index, &endpoints, info)).unwrap_or_default();
+                let mut objects = last_pods.map(|last| stand_in::entries(index, info, &last)).unwrap_or_default();
+                let has_stand_ins = !objects.is_empty();
+                let keeps_draining = meshed && is_ours && index.can_keep_draining(info) && !has_stand_ins;
+                objects.extend(mirrored.into_iter().flat_map(|endpoints| mirror::objects(index, &endpoints, info)));
                 objects.extend(inbound::service(index, info).filter(|_| meshed && is_ours));
                 Wanted {
                     objects,
                     patch: relabel(&info.labels, PERSISTENT_SESSION_LABEL, keeps_draining)
                         .map(|patch| (Kind::Service, name.clone(), info.uid.clone(), patch)),
+                    patches_last: has_stand_ins,
                 }
             }
             ReconcileKey::Pod(uid) => {
@@ -238,6 +251,7 @@ impl Writer {
                 Wanted {
                     objects: if meshed { overlay::entries_for(index, &places, info) } else { Vec::new() },
                     patch: patch.map(|patch| (Kind::Pod, info.name.clone(), uid.as_str().into(), patch)),
+                    patches_last: false,
                 }
             }
         }
@@ -251,6 +265,9 @@ fn unit_of(kind: Kind, object: &DynamicObject, index: &Index) -> Option<Reconcil
         return Some(ReconcileKey::Filters);
     }
     let (namespace, owner) = (object.namespace()?, object.owner_references().first()?);
+    if let Some(service) = object.annotations().get(stand_in::STANDS_IN_FOR) {
+        return Some(ReconcileKey::Service(Name::new(namespace, service)));
+    }
     if owner.kind != "Pod" {
         return Some(ReconcileKey::Service(Name::new(namespace, &owner.name)));
     }

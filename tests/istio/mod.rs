@@ -1,5 +1,6 @@
 //! What only an Istio mesh has.
 
+mod ambient;
 mod canary;
 mod endpoints;
 mod releases;

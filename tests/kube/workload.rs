@@ -88,6 +88,12 @@ impl Spec {
         self.pod(json!({ "metadata": { "annotations": { "sidecar.istio.io/nativeSidecar": "false" } } }))
     }
 
+    /// In ambient mode, with no sidecar.
+    pub fn ambient(self) -> Self {
+        let labels = json!({ "sidecar.istio.io/inject": null, "istio.io/dataplane-mode": "ambient" });
+        self.pod(json!({ "metadata": { "labels": labels } }))
+    }
+
     /// On that node while it takes pods.
     pub fn on_node(self, node: &str) -> Self {
         let wish = json!({ "weight": 100, "preference": { "matchExpressions": [{ "key": "kubernetes.io/hostname", "operator": "In", "values": [node] }] } });
@@ -239,6 +245,7 @@ impl Workload {
         let check = async || {
             let mut pods = list(&format!("/api/v1/namespaces/{}/pods", self.namespace)).await;
             pods.retain(|pod| pod["metadata"]["deletionTimestamp"].is_null());
+            pods.retain(|pod| pod["metadata"]["labels"]["gateway.istio.io/managed"].is_null());
             (pods.len() == count && pods.iter().all(is_ready)).then_some(pods)
         };
         let pods = until(&format!("{count} ready pods in {}", self.namespace), 180, check).await;
@@ -268,6 +275,7 @@ impl Workload {
                 let healthy = clusters
                     .lines()
                     .filter_map(|line| line.strip_prefix(&cluster)?.strip_suffix("::health_flags::healthy"));
+                let healthy = healthy.map(|address| address.trim_start_matches("envoy://connect_originate/"));
                 (healthy.map(str::to_owned).collect::<BTreeSet<_>>() == wanted).then_some(())
             };
             until(&format!("{proxy} to balance over {wanted:?}"), 60, check).await;

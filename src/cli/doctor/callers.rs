@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::Severity::{Error, Note, Warning};
 use super::survey::{Survey, containers, items, name_of, text};
 use super::{Check, Findings, some_of};
-use crate::cluster::istio::AMBIENT_ANNOTATION;
+use crate::cluster::istio::ambient::AMBIENT_ANNOTATION;
 use crate::cluster::istio::proxyless::{self, Risk};
 use crate::cluster::istio::rules::{Balancing, Resolver, Rule};
 use crate::cluster::service::ServiceInfo;

@@ -5,9 +5,8 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::Severity::Error;
-use super::survey::{Survey, containers, has_proxy, items, map, name_of, settings_of};
+use super::survey::{Survey, containers, has_proxy, items, map, settings_of};
 use super::{Check, Findings};
-use crate::cluster::istio::ztunnel_namespaces;
 use crate::cluster::selects;
 use crate::drain::model::Name;
 use crate::server::proto::Service;
@@ -32,11 +31,7 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
 fn check_reach(survey: &Survey, service: &Service, findings: &mut Findings) {
     let object: String = format!("Service {}", Name::new(&service.namespace, &service.name));
     let lost: &str = "so a session breaks when a route sends it to another Service of its group";
-    let is_ztunnel = |pod: &Value| {
-        pod["metadata"]["labels"]["app"] == "ztunnel"
-            && ztunnel_namespaces(survey.root_namespace()).contains(&name_of(pod).namespace.as_str())
-    };
-    if survey.all("pods").any(is_ztunnel) {
+    if survey.has_ztunnel() {
         let problem: String =
             format!("ztunnel runs in this cluster and would misuse drainkeeper's WorkloadEntries, {lost}");
         findings.add(Error, Check::GroupUnreachable, &object, &problem, "release with a rolling update");

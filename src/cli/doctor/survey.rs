@@ -9,6 +9,7 @@ use super::dry_run::{self, DryRun};
 use super::proxy_admin::{self, ProxyState};
 use crate::cli::client::{Connection, explain};
 use crate::cli::raw_api::{get, list};
+use crate::cluster::istio::ambient::{ZTUNNEL, ztunnel_namespaces};
 use crate::cluster::istio::{APP_LABEL, DEFAULT_ROOT_NAMESPACE, ISTIOD};
 use crate::cluster::{Labels, PREFIX, is_status, plain, selects};
 use crate::drain::faults::FaultKind;
@@ -137,6 +138,11 @@ impl Survey {
 
     pub fn istiods(&self) -> impl Iterator<Item = &Value> + Clone {
         self.all("pods").filter(|pod| is_istiod(pod) && stays(pod))
+    }
+
+    pub fn has_ztunnel(&self) -> bool {
+        let candidates = self.all("pods").filter(|pod| pod["metadata"]["labels"][APP_LABEL] == ZTUNNEL);
+        candidates.map(name_of).any(|pod| ztunnel_namespaces(self.root_namespace()).contains(&pod.namespace.as_str()))
     }
 
     /// Whether the coordinator works with Istio. False if its pods could not be read.

@@ -25,7 +25,7 @@ use self::plan::{Run, Step};
 use self::snapshot::Snapshot;
 use super::client::{Client, Connection, explain};
 use super::progress::Progress;
-use super::say;
+use super::{say, ztunnel};
 use crate::cluster::pod::PodInfo;
 use crate::cluster::{US, is_status, plain, unless_gone};
 use crate::drain::model::Name;
@@ -83,6 +83,11 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         deleted: 0,
     };
     plan::warnings(&first).iter().try_for_each(|warning| restart.note(warning))?;
+    if let Some(pod) = first.pods.iter().map(PodInfo::from).find(|pod| pod.hook.is_none() && pod.deletion.is_none())
+        && let Some(warning) = ztunnel::warning(&restart.cluster, &deployment.namespace, &pod.name.name).await
+    {
+        restart.note(&warning)?;
+    }
     restart.finish().await.with_context(|| format!("Deployment {deployment}"))?;
 
     let Restart { progress, drains, deleted, .. } = restart;

@@ -3,7 +3,7 @@
 use super::Index;
 use crate::cluster::istio::proxyless::Risk;
 use crate::cluster::istio::rules::{Balancing, Resolver, Rule};
-use crate::cluster::istio::{APP_LABEL, DEFAULT_ROOT_NAMESPACE, Host, ISTIOD, ztunnel_namespaces};
+use crate::cluster::istio::{APP_LABEL, DEFAULT_ROOT_NAMESPACE, Host, ISTIOD};
 use crate::cluster::service::{EXTERNAL_NAME, ServiceInfo};
 use crate::drain::fleet::Fleet;
 use crate::drain::model::Name;
@@ -21,15 +21,6 @@ impl Index {
     /// Whether istiod can be asked to keep the Service's terminating pods.
     pub(crate) fn can_keep_draining(&self, service: &ServiceInfo) -> bool {
         !service.headless && !self.proxyless_risk(service).is_some_and(Risk::withholds_label)
-    }
-
-    /// Whether ambient mode's node proxy runs.
-    pub(crate) fn has_ztunnel(&self) -> bool {
-        ztunnel_namespaces(self.root_namespace()).into_iter().any(|namespace| {
-            let pods = self.pods.range(Name::new(namespace, "")..).map(|(_, pod)| pod);
-            pods.take_while(|pod| pod.name.namespace == namespace)
-                .any(|pod| pod.labels.get("app").is_some_and(|app| app == "ztunnel"))
-        })
     }
 
     pub(crate) fn has_istiod(&self) -> bool {
@@ -93,7 +84,7 @@ impl Index {
         }
     }
 
-    fn root_namespace(&self) -> &str {
+    pub(crate) fn root_namespace(&self) -> &str {
         self.root_namespace.as_deref().unwrap_or(DEFAULT_ROOT_NAMESPACE)
     }
 

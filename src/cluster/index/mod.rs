@@ -1,5 +1,6 @@
 //! The index of what the watches have seen, which it applies to the fleet. It is synchronous, with time passed in.
 
+mod ambient;
 mod backlog;
 mod groups;
 mod mesh;
@@ -77,6 +78,7 @@ pub struct Index {
     rules: BTreeMap<Name, Rule>,
     routes: BTreeMap<(&'static str, Name), RouteTargets>,
     proxyless_pods: BTreeSet<Name>,
+    ztunnels: BTreeSet<Name>,
     /// The problems that Events have already reported for each Service.
     complaints: HashMap<Name, Vec<String>>,
     effects: Effects,
@@ -223,6 +225,7 @@ impl Index {
             // A route may lead from this Service to a labelled one.
             self.effects.stale.insert(ReconcileKey::Filters);
         }
+        self.follow_ambient_service(&name, old.as_ref());
         self.project_service(&name, reshaped, fleet, now);
         if may_regroup {
             self.follow_groups(&name.namespace, fleet, now);
@@ -251,10 +254,11 @@ impl Index {
             self.follow_draining_label(&name, old.as_ref(), fleet, now);
         }
         self.follow_proxyless(&name, fleet, now);
+        self.follow_ambient_pod(&name, old_labels.as_ref());
         self.follow_versions(&name, old_labels.as_ref());
     }
 
-    fn pods_selected_by<'a>(&'a self, service: &'a ServiceInfo) -> impl Iterator<Item = &'a PodInfo> {
+    pub(crate) fn pods_selected_by<'a>(&'a self, service: &'a ServiceInfo) -> impl Iterator<Item = &'a PodInfo> {
         self.pods_matching(&service.name.namespace, &service.selector)
     }
 

@@ -1,5 +1,6 @@
 //! Applies objects, and checks the fleet and what would be written.
 
+mod ambient;
 mod groups;
 mod tenants;
 
@@ -235,16 +236,5 @@ fn a_restart_between_two_looks_stops_the_old_sessions_from_holding_the_pod() {
         world.pod(json!({ "status": { "containerStatuses": [restarted] } }));
         let table = &world.fleet.service(&target.service).unwrap().table;
         assert_eq!((table.total(), table.count(&"a".into())), (1, still_holding));
-    }
-}
-
-#[test]
-fn a_draining_pod_in_ambient_mode_gets_no_entry() {
-    for (redirection, entries) in [("disabled", 1), ("enabled", 0)] {
-        let mut world = World::new();
-        world.service(json!({}));
-        let annotations = json!({ "ambient.istio.io/redirection": redirection });
-        world.pod(merged(deleted(), json!({ "metadata": { "annotations": annotations } })));
-        assert_eq!(world.entries().len(), entries);
     }
 }

@@ -1,5 +1,6 @@
 //! What drainkeeper reads from Istio's objects, and the objects that it gives istiod.
 
+pub(crate) mod ambient;
 pub(crate) mod budget;
 pub mod filters;
 pub(crate) mod inbound;
@@ -7,6 +8,7 @@ pub mod overlay;
 pub(crate) mod proxyless;
 pub mod routes;
 pub mod rules;
+pub(crate) mod stand_in;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client};
@@ -17,8 +19,6 @@ use crate::drain::model::Name;
 pub const PERSISTENT_SESSION_LABEL: &str = "istio.io/persistent-session";
 /// On a pod or a WorkloadEntry, this label makes the endpoint `DRAINING`.
 pub const DRAINING_LABEL: &str = "istio.io/draining";
-/// Istio's CNI sets this to `enabled` on a pod in ambient mode.
-pub(crate) const AMBIENT_ANNOTATION: &str = "ambient.istio.io/redirection";
 /// The label by which Istio's charts name their programs, and its value for istiod.
 pub(crate) const APP_LABEL: &str = "app";
 pub(crate) const ISTIOD: &str = "istiod";
@@ -39,11 +39,6 @@ pub(crate) async fn roots_in(client: &Client, name: &str, namespaces: [&str; 2])
         }
     }
     Ok(None)
-}
-
-/// Where ambient mode's node proxy is usually installed. No tenant can write there.
-pub(crate) fn ztunnel_namespaces(root_namespace: &str) -> [&str; 3] {
-    [root_namespace, "kube-system", "ztunnel"]
 }
 
 /// A host as an Istio object in some namespace wrote it.

@@ -4,11 +4,14 @@
 //! hidden behind Kubernetes' own endpoint, and takes over when that goes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
+use k8s_openapi::api::core::v1::ServicePort;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::ambient::TUNNEL_LABEL;
 use super::{DRAINING_LABEL, inbound};
 use crate::cluster::index::Index;
 use crate::cluster::objects::{Kind, Object};
@@ -68,10 +71,6 @@ fn upcoming_places(index: &Index, places: &[Place], info: &PodInfo) -> Vec<Place
 }
 
 pub(crate) fn entries_for(index: &Index, places: &[Place], info: &PodInfo) -> Vec<Object> {
-    // ztunnel would take the entry for a healthy pod, and dial it in plain text.
-    if info.is_ambient {
-        return Vec::new();
-    }
     let places: Vec<Place> = [places, &upcoming_places(index, places, info)].concat();
     let (places, services): (Vec<&Place>, Vec<&ServiceInfo>) =
         places.iter().filter_map(|place| Some((place, index.service(&place.service)?))).unzip();
@@ -91,15 +90,14 @@ pub(crate) fn entries_for(index: &Index, places: &[Place], info: &PodInfo) -> Ve
             }
         }
         // An unready pod needs an entry too: through Istio 1.30 istiod drops it, and its sessions should survive a
-        // brief loss of readiness. It gets none if ztunnel runs, which treats every entry as healthy and would send it
-        // new connections.
-        if place.leaving || (info.lost_readiness && !index.has_ztunnel()) {
+        // brief loss of readiness.
+        if place.leaving || info.lost_readiness {
             label_sets.insert(listed);
         }
     }
     standing.retain(|labels| *labels != info.labels || places.iter().all(|place| place.guest || place.leaving));
-    // ztunnel would send new connections to a guest, or to another version.
-    if !standing.is_empty() && index.has_ztunnel() {
+    // Beside ztunnel there is no hidden Service to keep a sidecar listening while such entries change.
+    if index.has_ztunnel() && !info.is_ambient {
         standing.clear();
     }
     let selecting: Vec<&ServiceInfo> = index.selecting(&info.name.namespace, &info.labels).collect();
@@ -109,28 +107,10 @@ pub(crate) fn entries_for(index: &Index, places: &[Place], info: &PodInfo) -> Ve
         return Vec::new();
     };
 
-    let named = selecting.iter().chain(&services).flat_map(|service| &service.ports).filter_map(|port| {
-        match &port.target_port {
-            Some(IntOrString::String(name)) => Some((name, *info.named_ports.get(name)?)),
-            _ => None,
-        }
-    });
-    let ports: BTreeMap<&String, u16> = named.collect();
-    let entry = |name: String, mut labels: Labels| {
+    let ports = named_ports(info, selecting.iter().chain(&services).copied());
+    let entry = |(name, mut labels): (String, Labels)| {
         labels.insert(DRAINING_LABEL.into(), US.into());
-        // With a service account and no such label, istiod would assume a sidecar.
-        labels.entry(TLS_MODE_LABEL.into()).or_insert("disabled".into());
-        let mut spec =
-            json!({ "address": address, "serviceAccount": info.service_account, "locality": LOCALITY, "ports": ports });
-        if let Some(network) = labels.get("topology.istio.io/network") {
-            spec["network"] = network.as_str().into();
-        }
-        spec["labels"] = json!(labels);
-        Object::new(Kind::WorkloadEntry, Name::new(&info.name.namespace, name), json!({ "spec": spec })).owned_by(
-            "Pod",
-            &info.name.name,
-            info.uid.as_str(),
-        )
+        entry(info, name, *address, &ports, labels)
     };
     // istiod takes a proxy's inbound ports from an entry with the proxy's address, and prefers the entry named like the
     // pod. So that main entry must be in every Service that the pod is in, and if possible in those that the pod has
@@ -142,17 +122,60 @@ pub(crate) fn entries_for(index: &Index, places: &[Place], info: &PodInfo) -> Ve
     let loses_none = selecting.iter().all(|service| selects(&service.selector, &rejoined));
     let main = if loses_none { rejoined } else { info.labels.clone() };
     standing.extend(label_sets.into_iter().filter(|labels| *labels != main));
-    let others = standing.into_iter().map(|labels| {
-        let start: String = info.name.name.chars().take(230).collect();
-        entry(format!("{start}-{:016x}", xxh3_64(json!(labels).to_string().as_bytes())), labels)
-    });
+    let others = standing.into_iter().map(|labels| (name_with(info, &json!(labels).to_string()), labels));
     let main = main.into_iter().chain(services.iter().filter_map(|service| inbound::label(index, service))).collect();
-    std::iter::once(entry(info.name.name.clone(), main)).chain(others).collect()
+    let all: Vec<(String, Labels)> = std::iter::once((info.name.name.clone(), main)).chain(others).collect();
+    // A sidecar needs its main entry if it has any, so the pod gets all or none.
+    if all.iter().any(|(_, labels)| index.would_ztunnel_use(info, labels)) {
+        return Vec::new();
+    }
+    all.into_iter().map(entry).collect()
+}
+
+/// A name for one of the pod's entries, which `purpose` tells from the others.
+pub(super) fn name_with(info: &PodInfo, purpose: &str) -> String {
+    let start: String = info.name.name.chars().take(230).collect();
+    format!("{start}-{:016x}", xxh3_64(purpose.as_bytes()))
+}
+
+/// The pod's ports that these Services refer to by name.
+pub(super) fn named_ports<'a>(
+    info: &PodInfo,
+    services: impl Iterator<Item = &'a ServiceInfo>,
+) -> BTreeMap<&'a String, u16> {
+    let named = |port: &'a ServicePort| match &port.target_port {
+        Some(IntOrString::String(name)) => Some((name, *info.named_ports.get(name)?)),
+        _ => None,
+    };
+    services.flat_map(|service| &service.ports).filter_map(named).collect()
+}
+
+pub(super) fn entry(
+    info: &PodInfo,
+    name: String,
+    address: IpAddr,
+    ports: &BTreeMap<&String, u16>,
+    mut labels: Labels,
+) -> Object {
+    // With a service account and no such label, istiod would assume a sidecar.
+    labels.entry(TLS_MODE_LABEL.into()).or_insert("disabled".into());
+    if info.is_ambient {
+        // Otherwise the entry is dialled in plain text, and is another host than the pod to a proxy.
+        labels.insert(TUNNEL_LABEL.0.into(), TUNNEL_LABEL.1.into());
+    }
+    let mut spec =
+        json!({ "address": address, "serviceAccount": info.service_account, "locality": LOCALITY, "ports": ports });
+    if let Some(network) = labels.get("topology.istio.io/network") {
+        spec["network"] = network.as_str().into();
+    }
+    spec["labels"] = json!(labels);
+    let entry = Object::new(Kind::WorkloadEntry, Name::new(&info.name.namespace, name), json!({ "spec": spec }));
+    entry.owned_by("Pod", &info.name.name, info.uid.as_str())
 }
 
 /// Whether the pod has a port that only headless Services expose. Those Services ignore entries, so an entry would make
 /// the pod's proxy stop listening on that port.
-fn has_headless_port(info: &PodInfo, selecting: &[&ServiceInfo]) -> bool {
+pub(super) fn has_headless_port(info: &PodInfo, selecting: &[&ServiceInfo]) -> bool {
     let exposed = |headless: bool| -> BTreeSet<u16> {
         let services = selecting.iter().filter(|service| service.headless == headless);
         services.flat_map(|service| info.addresses(service).into_values()).map(|address| address.port()).collect()

@@ -1,0 +1,142 @@
+//! The entries that are planned where ztunnel runs.
+
+use serde_json::{Value, json};
+
+use super::{ReconcileKey, Seen, THEN, World, deleted, merged};
+use crate::cluster::istio::stand_in;
+
+fn beside_ztunnel() -> World {
+    let mut world = World::new();
+    let ztunnel = json!({ "namespace": "istio-system", "name": "ztunnel", "uid": "z", "labels": { "app": "ztunnel" } });
+    world.pod(json!({ "metadata": ztunnel }));
+    world.service(json!({}));
+    world
+}
+
+fn ambient(patch: Value) -> Value {
+    merged(json!({ "metadata": { "annotations": { "ambient.istio.io/redirection": "enabled" } } }), patch)
+}
+
+fn second(patch: Value) -> Value {
+    ambient(merged(json!({ "metadata": { "name": "chat-1", "uid": "b" }, "status": { "podIP": "10.0.0.2" } }), patch))
+}
+
+fn unready() -> Value {
+    json!({ "status": { "conditions": [] } })
+}
+
+fn bound(status: &str, message: &str) -> Value {
+    let condition = json!({ "type": "istio.io/WaypointBound", "status": status, "message": message, "reason": "Any", "lastTransitionTime": THEN });
+    json!({ "status": { "conditions": [condition] } })
+}
+
+/// A Service that is not labelled, and selects more than `chat` does.
+fn umbrella() -> Value {
+    let metadata = json!({ "name": "all", "labels": null });
+    json!({ "metadata": metadata, "spec": { "selector": { "app": null, "team": "shop" } } })
+}
+
+fn in_team(app: &str) -> Value {
+    json!({ "metadata": { "labels": { "app": app, "team": "shop" } } })
+}
+
+impl World {
+    fn stand_ins(&self) -> Vec<Value> {
+        let name = "shop/chat".into();
+        let last = stand_in::last_pods(&self.fleet, self.fleet.service(&name).unwrap());
+        let entries =
+            last.iter().flat_map(|last| stand_in::entries(&self.index, self.index.service(&name).unwrap(), last));
+        entries.map(|entry| entry.body).collect()
+    }
+
+    fn stood_in(&self) -> Vec<String> {
+        self.stand_ins().iter().map(|entry| entry["spec"]["address"].as_str().unwrap().into()).collect()
+    }
+
+    fn is_stale(&mut self, key: ReconcileKey) -> bool {
+        self.index.take_effects().stale.contains(&key)
+    }
+}
+
+#[test]
+fn a_draining_pod_gets_an_entry_only_if_ztunnel_balances_none_of_its_services() {
+    for pod in [ambient(deleted()), deleted()] {
+        let mut world = beside_ztunnel();
+        world.pod(merged(pod, in_team("chat")));
+        assert!(world.entries().is_empty());
+        world.service(bound("False", "no such waypoint"));
+        assert!(world.entries().is_empty());
+        world.service(bound("True", ""));
+        assert_eq!(world.entries().len(), 1);
+
+        world.index.take_effects();
+        world.service(umbrella());
+        assert!(world.entries().is_empty() && world.is_stale(ReconcileKey::Pod("a".into())));
+    }
+}
+
+#[test]
+fn an_ambient_pod_gets_no_entry_even_if_its_ztunnel_is_not_found() {
+    let mut world = World::new();
+    world.service(json!({}));
+    world.pod(ambient(deleted()));
+    assert!(world.entries().is_empty());
+}
+
+#[test]
+fn the_only_pod_has_its_stand_in_beforehand_and_until_another_is_ready() {
+    let mut world = beside_ztunnel();
+    world.pod(ambient(json!({})));
+    let beforehand = world.stand_ins();
+    let labels =
+        json!({ "app": "chat", "networking.istio.io/tunnel": "http", "security.istio.io/tlsMode": "disabled" });
+    assert_eq!((&beforehand[0]["spec"]["labels"], &beforehand[0]["spec"]["ports"]), (&labels, &json!({ "web": 8080 })));
+    assert_eq!(beforehand[0]["metadata"]["ownerReferences"][0]["uid"], "a");
+
+    world.pod(ambient(deleted()));
+    world.pod(second(unready()));
+    assert_eq!(world.stand_ins(), beforehand);
+    world.index.take_effects();
+    world.pod(second(json!({})));
+    assert!(world.stand_ins().is_empty() && world.is_stale(ReconcileKey::Service("shop/chat".into())));
+    world.index.apply(Seen::Pod("shop/chat-0".into(), None), &mut world.fleet, world.now);
+    assert_eq!(world.stood_in(), ["10.0.0.2"]);
+}
+
+#[test]
+fn several_pods_have_stand_ins_only_while_all_of_them_drain() {
+    let mut world = beside_ztunnel();
+    world.pod(ambient(json!({})));
+    world.pod(second(json!({})));
+    assert!(world.stood_in().is_empty());
+    world.pod(ambient(deleted()));
+    assert!(world.stood_in().is_empty());
+    world.pod(second(deleted()));
+    assert_eq!(world.stood_in(), ["10.0.0.1", "10.0.0.2"]);
+}
+
+#[test]
+fn a_stand_in_overrides_neither_readiness_nor_another_services_pods() {
+    let mut world = beside_ztunnel();
+    world.pod(ambient(unready()));
+    assert!(world.stood_in().is_empty());
+
+    world.service(umbrella());
+    world.pod(ambient(merged(deleted(), in_team("chat"))));
+    assert_eq!(world.stood_in(), ["10.0.0.1"]);
+    world.index.take_effects();
+    world.pod(second(in_team("cart")));
+    assert!(world.stood_in().is_empty() && world.is_stale(ReconcileKey::Service("shop/chat".into())));
+}
+
+#[test]
+fn a_sidecar_pod_gets_a_stand_in_only_if_it_accepts_the_tunnel_and_ztunnel_runs() {
+    let tunnel = json!({ "metadata": { "labels": { "networking.istio.io/tunnel": "http" } } });
+    for (mut world, pod, count) in
+        [(beside_ztunnel(), tunnel.clone(), 1), (beside_ztunnel(), json!({}), 0), (World::new(), tunnel, 0)]
+    {
+        world.service(json!({}));
+        world.pod(pod);
+        assert_eq!(world.stand_ins().len(), count);
+    }
+}
