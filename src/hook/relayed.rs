@@ -20,6 +20,10 @@ const SETTLE: Duration = Duration::from_secs(1);
 const IDLE: Duration = Duration::from_millis(1500);
 /// Istio gives up connecting after 10 s, so a connection that is still open after this long has reached the target.
 const LONGEST: Duration = Duration::from_secs(15);
+/// A server that hangs up on our request does so within this time. ztunnel takes 10 s to give up connecting.
+const HANGS_UP: Duration = Duration::from_secs(5);
+/// Istio's tunnel, HBONE. It opens to a ztunnel or a waypoint whether or not the target answers.
+const TUNNEL_PORT: u16 = 15008;
 
 const ESTABLISHED: u8 = 1;
 const SYN_SENT: u8 = 2;
@@ -36,7 +40,7 @@ pub async fn reach(host: &str, port: u16) -> anyhow::Result<()> {
     loop {
         match timeout(POLL, stream.read(&mut reply)).await {
             Ok(Ok(read @ 1..)) => return watch.replied(&String::from_utf8_lossy(&reply[..read])),
-            Ok(_) => return watch.closed(),
+            Ok(_) => return watch.closed(start.elapsed()),
             Err(_) => {}
         }
         match watch.step(onward(&before, &sockets(), ours), start.elapsed()) {
@@ -70,7 +74,8 @@ enum Step {
 struct Watch {
     onward: Onward,
     since: Duration,
-    prodded: bool,
+    /// When the request was sent.
+    prodded: Option<Duration>,
 }
 
 impl Watch {
@@ -81,8 +86,8 @@ impl Watch {
         match onward {
             _ if now >= LONGEST => Step::Reached,
             Onward::Open if now >= self.since + SETTLE => Step::Reached,
-            Onward::None if now >= self.since + IDLE && !self.prodded => {
-                self.prodded = true;
+            Onward::None if now >= self.since + IDLE && self.prodded.is_none() => {
+                self.prodded = Some(now);
                 Step::Prod
             }
             _ => Step::Wait,
@@ -91,8 +96,9 @@ impl Watch {
 
     /// Judges a closed connection. A server that does not speak HTTP may hang up on our request, which counts as an
     /// answer.
-    fn closed(&self) -> anyhow::Result<()> {
-        ensure!(self.prodded && self.onward != Onward::Connecting, "the proxy accepted the connection, and closed it");
+    fn closed(&self, now: Duration) -> anyhow::Result<()> {
+        let is_answer = self.prodded.is_some_and(|at| now < at + HANGS_UP);
+        ensure!(is_answer && self.onward != Onward::Connecting, "the proxy accepted the connection, and closed it");
         Ok(())
     }
 
@@ -101,7 +107,7 @@ impl Watch {
         // Envoy's words for a server that accepted the connection and does not speak HTTP.
         let connected = ["protocol error", "connection termination"].iter().any(|words| reply.contains(words));
         match status {
-            Some(status @ ("502" | "503" | "504")) if self.prodded && !connected => {
+            Some(status @ ("502" | "503" | "504")) if self.prodded.is_some() && !connected => {
                 bail!("the proxy accepted the connection, and answered {status}")
             }
             _ => Ok(()),
@@ -121,7 +127,8 @@ fn onward(before: &[Socket], now: &[Socket], ours: SocketAddr) -> Onward {
     let is_new = |socket: &&Socket| !before.iter().any(|old| (old.local, old.remote) == (socket.local, socket.remote));
     let leaves = |socket: &&Socket| {
         let accepted = now.iter().any(|other| other.state == LISTEN && other.local.port() == socket.local.port());
-        !accepted && socket.local != ours && !socket.local.ip().is_loopback()
+        let is_open_tunnel = socket.remote.port() == TUNNEL_PORT && socket.state == ESTABLISHED;
+        !accepted && !is_open_tunnel && socket.local != ours && !socket.local.ip().is_loopback()
     };
     let states: Vec<u8> = now.iter().filter(is_new).filter(leaves).map(|socket| socket.state).collect();
     if states.contains(&SYN_SENT) {
@@ -195,6 +202,8 @@ mod tests {
         assert_eq!(onward(&[to_istiod()], &now, ours), Onward::Connecting);
         now[5].state = ESTABLISHED;
         assert_eq!(onward(&[to_istiod()], &now, ours), Onward::Open);
+        now[5].remote.set_port(TUNNEL_PORT);
+        assert_eq!(onward(&[to_istiod()], &now, ours), Onward::None);
     }
 
     #[test]
@@ -202,7 +211,7 @@ mod tests {
         let mut watch = Watch::default();
         let waiting = steps(&mut watch, &[(Onward::Connecting, 50), (Onward::Connecting, 9000), (Onward::Open, 9100)]);
         assert_eq!(waiting, [Step::Wait, Step::Wait, Step::Wait]);
-        assert!(watch.closed().is_err());
+        assert!(watch.closed(Duration::from_millis(9200)).is_err());
         assert_eq!(steps(&mut watch, &[(Onward::Open, 10_100)]), [Step::Reached]);
     }
 
@@ -211,6 +220,7 @@ mod tests {
         let mut watch = Watch::default();
         let seen = [(Onward::None, 50), (Onward::None, 1500), (Onward::None, 1550)];
         assert_eq!(steps(&mut watch, &seen), [Step::Wait, Step::Prod, Step::Wait]);
+        assert!(watch.closed(Duration::from_secs(2)).is_ok() && watch.closed(Duration::from_secs(10)).is_err());
         assert!(watch.replied("HTTP/1.1 503 Service Unavailable\r\n\r\nno healthy upstream").is_err());
         assert!(watch.replied("HTTP/1.1 502 Bad Gateway\r\n\r\nreset reason: protocol error").is_ok());
         assert!(watch.replied("HTTP/1.1 405 Method Not Allowed\r\n\r\n").is_ok());
