@@ -9,8 +9,8 @@ use kube::ResourceExt;
 use super::cost::Cost;
 use super::eviction::EvictionInfo;
 use super::inject::{HOOK_ANNOTATION, INIT_CONTAINER, PROXY};
-use super::istio::ambient::{AMBIENT_ANNOTATION, is_waypoint};
-use super::istio::proxyless;
+use super::istio::ambient::{AMBIENT_ANNOTATION, ZTUNNEL, is_waypoint};
+use super::istio::{APP_LABEL, proxyless};
 use super::plan::GAVE_UP;
 use super::service::{ServiceInfo, target_port};
 use super::{Labels, name_of};
@@ -92,6 +92,7 @@ impl From<&Pod> for PodInfo {
             is_ambient: pod.annotations().get(AMBIENT_ANNOTATION).is_some_and(|value| value == "enabled"),
             has_proxy: spec.containers.iter().chain(&init).any(|it| it.name == PROXY)
                 && !is_waypoint(pod.labels())
+                && pod.labels().get(APP_LABEL).is_none_or(|app| app != ZTUNNEL)
                 && !proxyless_grpc,
             hook_gave_up: messages.flat_map(str::lines).find_map(|line| line.strip_prefix(GAVE_UP)).map(String::from),
             name: name_of(pod),

@@ -15,7 +15,7 @@ use super::objects::{Kind, MADE_BY_LABEL};
 use super::{US, cost, name_of, plain};
 use crate::cluster::reasons;
 
-/// The pause after deleting the stub, so that it leaves the proxies before the filters and the cluster that it refers
+/// The pause after deleting a stub, so that it leaves the proxies before the filters and the cluster that it refers
 /// to.
 const STUB_LEAD: Duration = Duration::from_secs(2);
 
@@ -56,7 +56,7 @@ pub async fn run(client: &Client) -> anyhow::Result<()> {
         names.sort_by(|a, b| b.name.cmp(&a.name));
         for (at, name) in names.iter().enumerate() {
             kind.delete(client, name).await.with_context(|| format!("{kind:?} {name}"))?;
-            if name.name == "drainkeeper-stub" && names.get(at + 1).is_some_and(|next| next.name != name.name) {
+            if name.name.ends_with("-stub") && names.get(at + 1).is_some_and(|next| next.name != name.name) {
                 tokio::time::sleep(STUB_LEAD).await;
             }
         }

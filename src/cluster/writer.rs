@@ -17,7 +17,7 @@ use tokio::time::{Instant, interval_at};
 use self::queue::Queue;
 use super::index::{Index, ReconcileKey, SharedIndex};
 use super::istio::filters::Mesh;
-use super::istio::{DRAINING_LABEL, PERSISTENT_SESSION_LABEL, budget, inbound, overlay, stand_in};
+use super::istio::{DRAINING_LABEL, PERSISTENT_SESSION_LABEL, budget, inbound, overlay, stand_in, waypoints};
 use super::lease::Leadership;
 use super::objects::{Kind, MADE_BY_LABEL, Object};
 use super::{Labels, US, mirror, name_of};
@@ -151,7 +151,7 @@ impl Writer {
         if unit == ReconcileKey::Filters && !self.mesh.namespaces.is_empty() && !*self.meshed.borrow() {
             return (unit, written, Ok(()));
         }
-        let wanted = self.wanted(&unit, &self.index.read());
+        let wanted = self.wanted(&unit, &written, &self.index.read());
         let result = async {
             let patch = async || match wanted.patch.clone() {
                 Some((kind, name, uid, metadata)) => kind
@@ -200,7 +200,7 @@ impl Writer {
     }
 
     /// Requests wait for the fleet's lock, so data is only copied out under it.
-    fn wanted(&self, unit: &ReconcileKey, index: &Index) -> Wanted {
+    fn wanted(&self, unit: &ReconcileKey, written: &Written, index: &Index) -> Wanted {
         let meshed = *self.meshed.borrow();
         match unit {
             ReconcileKey::Filters if meshed => {
@@ -215,7 +215,10 @@ impl Writer {
                          EnvoyFilters, so their sessions are not kept; label fewer Services, or shorten their settings"
                     );
                 }
-                Wanted { objects: fitted.objects, ..Wanted::default() }
+                let exists = |name| written.contains_key(&(Kind::EnvoyFilter, name));
+                let mut objects = waypoints::filters(&self.mesh, index, &fitted.services, exists);
+                objects.extend(fitted.objects);
+                Wanted { objects, ..Wanted::default() }
             }
             ReconcileKey::Filters => Wanted::default(),
             ReconcileKey::Service(name) => {

@@ -21,6 +21,7 @@ pub(crate) use super::scope::Memory;
 use super::state::Phase;
 use super::status::DrainStatus;
 pub use super::topology::{Pod, Service, Traffic};
+use super::tunnels::Tunnel;
 use crate::session::body::Found;
 use crate::session::id::{HashKey, PodUid, SessionKey};
 use crate::session::message::Headers;
@@ -165,6 +166,16 @@ impl Fleet {
     /// The pod has exited. Its sessions end with it.
     pub fn remove_pod(&mut self, uid: &PodUid, now: Time) {
         self.0.remove_pod(uid, now);
+    }
+
+    /// Says how a pod is reached, until it is removed.
+    pub(crate) fn set_tunnel(&mut self, uid: &PodUid, tunnel: Tunnel) {
+        self.0.set_tunnel(uid, tunnel);
+    }
+
+    /// How the pod to which a request has been routed is reached.
+    pub(crate) fn tunnel_to_pod_of(&self, exchange: &Exchange) -> Tunnel {
+        self.0.tunnel_to_pod_of(exchange)
     }
 }
 

@@ -25,3 +25,4 @@ mod scope;
 #[cfg(test)]
 mod tests;
 mod topology;
+pub(crate) mod tunnels;

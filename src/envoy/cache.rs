@@ -6,14 +6,13 @@ use std::net::SocketAddr;
 use axum::Router;
 use axum::body::Bytes;
 use axum::routing::post;
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use http::StatusCode;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::chain::{OWNER_HEADER, SERVICE_HEADER, target_named};
 use super::check_in;
 use super::ext_proc::{Proxies, text};
+use super::host::Host;
 use crate::drain::caching::Grant;
 use crate::drain::exchange::{Exchange, Upstream};
 use crate::drain::fleet::Fleet;
@@ -104,14 +103,14 @@ fn lua_pattern(template: &PathTemplate) -> String {
 /// `MILLISECONDS MINTED OWNER`: how long to trust the request's id, and whether to keep the response's. `-` is no.
 /// It takes the place of the bare owner in a response's [`OWNER_HEADER`], so that a hit looks for one field less.
 pub fn grant_field(grant: Grant, owner: Option<SocketAddr>) -> String {
-    leased_grant_field(grant, None, owner)
+    leased_grant_field(grant, None, owner.map(Host::from))
 }
 
 /// A lease takes the place of a `MINTED` that is `-`. A script that knows no leases still reads that as no.
-pub(super) fn leased_grant_field(grant: Grant, lease: Option<Lease>, owner: Option<SocketAddr>) -> String {
+pub(super) fn leased_grant_field(grant: Grant, lease: Option<Lease>, owner: Option<Host>) -> String {
     let millis = grant.trust.map_or("-".into(), |trust| trust.as_millis().to_string());
     let minted = if grant.minted { "+".into() } else { lease.as_ref().map_or("-".into(), check_in::lease_field) };
-    format!("{millis} {minted} {}", owner.map(owner_field).unwrap_or_default())
+    format!("{millis} {minted} {}", owner.map(Host::field).unwrap_or_default())
 }
 
 /// What the proxy may remember of an exchange that has had its response. `None` if proxies have no cache.
@@ -127,11 +126,11 @@ pub(super) fn grant(
 
 /// As Envoy's stateful_session filter spells an address.
 pub fn owner_field(address: SocketAddr) -> String {
-    BASE64_STANDARD.encode(address.to_string())
+    Host::from(address).field()
 }
 
 pub fn owner_in(request: &Headers) -> Option<SocketAddr> {
-    str::from_utf8(&BASE64_STANDARD.decode(request.first(OWNER_HEADER)?).ok()?).ok()?.parse().ok()
+    Host::named_in(request).map(|host| host.address)
 }
 
 /// Takes check-ins, the exchanges that a proxy routed by its cache and whose responses turned out to matter, and those
@@ -173,11 +172,11 @@ async fn note_missed(keeper: &Keeper, body: &[u8]) {
 
 async fn replay(keeper: &Keeper, proxies: Proxies, body: &[u8]) -> Option<String> {
     let (request, response) = exchanges(body).next()?;
-    let (target, owner) = (target_named(request.first(SERVICE_HEADER)?)?, owner_in(&request));
+    let (target, owner) = (target_named(request.first(SERVICE_HEADER)?)?, Host::named_in(&request));
     keeper.catch_up().await;
     let granted = keeper.update_durably(|fleet, now| {
         let mut exchange = fleet.request(&target, request, now)?;
-        fleet.response(&mut exchange, Upstream { pod: owner, proxy: None }, &response, now);
+        fleet.response(&mut exchange, Upstream { pod: owner.map(|host| host.address), proxy: None }, &response, now);
         let grant = grant(fleet, &mut exchange, proxies, now);
         fleet.finish(&mut exchange, now);
         grant

@@ -40,11 +40,11 @@ const ASK: &str = "drainkeeper.ask";
 const PIN: &str = "drainkeeper.pin";
 pub(crate) const SLOTS: [&str; 4] = [ENTER, CACHE, ASK, PIN];
 
-const HEADER_MUTATION: &str = "envoy.extensions.filters.http.header_mutation.v3.HeaderMutation";
-const WITH_MATCHER: &str = "envoy.extensions.common.matching.v3.ExtensionWithMatcher";
-const EXT_PROC: &str = "envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor";
+pub(super) const HEADER_MUTATION: &str = "envoy.extensions.filters.http.header_mutation.v3.HeaderMutation";
+pub(super) const WITH_MATCHER: &str = "envoy.extensions.common.matching.v3.ExtensionWithMatcher";
+pub(super) const EXT_PROC: &str = "envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor";
 const STATEFUL_SESSION: &str = "envoy.extensions.filters.http.stateful_session.v3.StatefulSession";
-const LUA: &str = "envoy.extensions.filters.http.lua.v3.Lua";
+pub(super) const LUA: &str = "envoy.extensions.filters.http.lua.v3.Lua";
 
 /// What every service needs to see of an exchange.
 const COMMON_FIELDS: [&str; 8] =
@@ -191,7 +191,7 @@ pub fn typed(name: &str, mut fields: Value) -> Value {
     fields
 }
 
-fn type_url(name: &str) -> String {
+pub(super) fn type_url(name: &str) -> String {
     format!("type.googleapis.com/{name}")
 }
 
@@ -199,7 +199,7 @@ fn seconds(duration: Duration) -> String {
     format!("{}s", duration.as_secs_f32())
 }
 
-fn nothing() -> Value {
+pub(super) fn nothing() -> Value {
     typed(HEADER_MUTATION, json!({}))
 }
 
@@ -207,7 +207,7 @@ fn profile(fields: &BTreeSet<String>) -> String {
     format!("|{};", fields.iter().map(String::as_str).collect::<Vec<_>>().join(","))
 }
 
-fn ext_proc(fields: &BTreeSet<String>) -> Value {
+pub(super) fn ext_proc(fields: &BTreeSet<String>) -> Value {
     let allowed =
         COMMON_FIELDS.into_iter().chain(fields.iter().map(String::as_str).filter(|name| *name != SOURCE_HEADER));
     let elsewhere = typed("envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate", json!({}));
@@ -243,6 +243,11 @@ fn ext_proc(fields: &BTreeSet<String>) -> Value {
 /// Runs the first filter whose pattern fits the service header, and none for a cluster that is not ours.
 fn by_service(choices: Vec<(Value, Value)>) -> Value {
     let input = typed("envoy.type.matcher.v3.HttpRequestHeaderMatchInput", json!({ "header_name": SERVICE_HEADER }));
+    first_that_fits(&input, choices)
+}
+
+/// Runs the first filter whose pattern fits `input`, if any does.
+pub(super) fn first_that_fits(input: &Value, choices: Vec<(Value, Value)>) -> Value {
     let matcher = |(pattern, filter): (Value, Value)| {
         let run = json!({ "typed_config": { "name": "drainkeeper", "typed_config": filter } });
         let run = typed("envoy.extensions.filters.http.composite.v3.ExecuteFilterAction", run);

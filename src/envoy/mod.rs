@@ -8,6 +8,8 @@ mod check_in;
 pub mod ext_proc;
 mod framing;
 pub(crate) mod health;
+mod host;
 pub mod load;
 pub mod resources;
 mod typed;
+pub(crate) mod waypoint;

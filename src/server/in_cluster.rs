@@ -88,6 +88,9 @@ pub(crate) struct Platform {
     /// Also trust the mesh root certificates in this PEM file, which is read again every few seconds
     #[arg(long, value_name = "FILE")]
     istio_roots_file: Option<PathBuf>,
+    /// Configure ambient mode's waypoints after an upgrade too, which cuts their long streams once
+    #[arg(long)]
+    istio_ambient: bool,
 }
 
 pub async fn start(options: Options, policy: Policy) -> anyhow::Result<Running> {
@@ -96,6 +99,7 @@ pub async fn start(options: Options, policy: Policy) -> anyhow::Result<Running> 
         hook_pull_secret: Vec::new(),
         istio_roots_config_map: DEFAULT_ROOTS_CONFIG_MAP.into(),
         istio_roots_file: None,
+        istio_ambient: false,
     };
     start_on(platform, options, policy).await
 }
@@ -134,7 +138,9 @@ pub(crate) async fn start_on(platform: Platform, mut options: Options, policy: P
     let name = std::env::var("HOSTNAME").unwrap_or_else(|_| keeper.id().into());
     let (leadership, election) = lease::stand(client.clone(), name, own.owner_ref(&()), closing.clone());
     let root_namespace = options.istio.as_ref().map(|istio| istio.root_namespace.clone());
-    let index: SharedIndex = Arc::new(RwLock::new(Index::new(&options.cluster_domain).rooted_in(root_namespace)));
+    let index =
+        Index::new(&options.cluster_domain).rooted_in(root_namespace).adding_waypoint_stub(platform.istio_ambient);
+    let index: SharedIndex = Arc::new(RwLock::new(index));
     let (events, publisher) = Events::new(client.clone(), leadership.clone());
     let (stale, stale_units) = mpsc::unbounded_channel();
     let (synced, is_synced) = oneshot::channel();

@@ -1,6 +1,6 @@
 //! The modules for the rest of a pod's life, on a cluster.
 
-mod jobs;
+pub mod jobs;
 mod node_gate;
 mod restart_guard;
 mod startup;

@@ -70,6 +70,9 @@ istio:
   # The namespaces whose sidecars and gateways keep sessions on their pods. When empty, all namespaces do.
   # Adding or removing a namespace cuts the long-lived streams through its proxies, once.
   namespaces: []
+  # A fresh install configures ambient mode's waypoints. After an upgrade from a version that did not, set this to true.
+  # That cuts the long-lived streams through the waypoints, once. Setting it back to false changes nothing.
+  ambient: false
   # Where the root certificates are that the proxies' own certificates chain to. Those of both places are trusted.
   roots:
     # Istio's global.trustBundleName.

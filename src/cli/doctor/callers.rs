@@ -10,7 +10,6 @@ use serde_json::Value;
 use super::Severity::{Error, Note, Warning};
 use super::survey::{Survey, containers, items, name_of, text};
 use super::{Check, Findings, some_of};
-use crate::cluster::istio::ambient::AMBIENT_ANNOTATION;
 use crate::cluster::istio::proxyless::{self, Risk};
 use crate::cluster::istio::rules::{Balancing, Resolver, Rule};
 use crate::cluster::service::ServiceInfo;
@@ -55,11 +54,6 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
             "It is headless, so its callers pick pods themselves and nothing is pinned",
             "label a Service that has a cluster IP",
         );
-    }
-    let is_ambient = |pod: &&Value| pod["metadata"]["annotations"][AMBIENT_ANNOTATION] == "enabled";
-    if survey.pods_of(service).any(|pod| is_ambient(&pod)) {
-        let problem = "Its pods are in ambient mode, where drainkeeper pins nothing";
-        findings.add(Error, Check::IstioMode, &object, problem, "give it and its callers sidecars");
     }
 
     let blind = survey.all("sidecars").filter(|sidecar| !imports(sidecar, &name));

@@ -30,6 +30,8 @@ pub enum Check {
     NoHook,
     NoMeshRoots,
     NoServices,
+    NoTunnel,
+    NoWaypoint,
     NodeUpgradeFails,
     NotChecked,
     QuotaExhausted,

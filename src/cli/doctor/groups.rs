@@ -27,15 +27,11 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
     }
 }
 
-/// On Istio a pod is within reach of the group's other Services only by WorkloadEntries, which two things rule out.
+/// On Istio a pod is within reach of the group's other Services only by WorkloadEntries, which a headless port rules out.
+/// `ambient.rs` checks what ztunnel does to them.
 fn check_reach(survey: &Survey, service: &Service, findings: &mut Findings) {
     let object: String = format!("Service {}", Name::new(&service.namespace, &service.name));
     let lost: &str = "so a session breaks when a route sends it to another Service of its group";
-    if survey.has_ztunnel() {
-        let problem: String =
-            format!("ztunnel runs in this cluster and would misuse drainkeeper's WorkloadEntries, {lost}");
-        findings.add(Error, Check::GroupUnreachable, &object, &problem, "release with a rolling update");
-    }
     let has_headless_port = |pod: &Value| {
         let selecting = survey.in_namespace("services", &service.namespace).filter(|it| {
             let selector = map(&it["spec"]["selector"]);

@@ -3,6 +3,7 @@
 //! `survey` reads the cluster once, with the help of `proxy_admin` and `dry_run`. The checks are pure functions of what it found.
 
 mod accepted;
+mod ambient;
 mod callers;
 mod check;
 mod dry_run;
@@ -98,6 +99,7 @@ fn examine(survey: &Survey) -> Vec<Finding> {
     network_policy::check(survey, &mut findings);
     flagger::check(survey, &mut findings);
     for service in &survey.services {
+        ambient::check(survey, service, &mut findings);
         dry_run::check(survey, service, &mut findings);
         endpoints::check(survey, service, &mut findings);
         groups::check(survey, service, &mut findings);

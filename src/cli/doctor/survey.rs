@@ -268,9 +268,10 @@ pub fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
     items(&pod["spec"]["containers"]).chain(items(&pod["spec"]["initContainers"]))
 }
 
-/// A sidecar, or a gateway.
+/// A sidecar, a gateway or a waypoint. ztunnel's container has the same name.
 pub fn has_proxy(pod: &Value) -> bool {
     containers(pod).any(|container| container["name"] == crate::cluster::inject::PROXY)
+        && pod["metadata"]["labels"][APP_LABEL] != ZTUNNEL
 }
 
 /// The values that a pod's containers are given as `--NAME=VALUE`.

@@ -1,5 +1,6 @@
 //! Each check, on a healthy cluster with one thing changed.
 
+mod ambient;
 mod fixes;
 mod releases;
 
@@ -141,9 +142,7 @@ fn each_fault_is_found_and_has_a_fix() {
             )
         },
         |it| it.patch("pods", 3, json!({ "spec": { "containers": [{ "image": "pilot:1.24.0" }] } })),
-        |it| {
-            it.patch("pods", 0, json!({ "metadata": { "annotations": { "ambient.istio.io/redirection": "enabled" } } }))
-        },
+        ambient::in_ambient_mode,
         |it| it.patch("services", 0, json!({ "spec": { "clusterIP": "None" } })),
         |it| it.patch("pods", 2, json!({ "status": { "conditions": [] } })),
         |it| it.patch("pods", 2, json!({ "spec": { "nodeName": "a" } })),

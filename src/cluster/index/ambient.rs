@@ -10,6 +10,22 @@ use crate::cluster::service::ServiceInfo;
 use crate::drain::model::Name;
 
 impl Index {
+    /// Has the waypoints' stub added to an installation that lacks it.
+    pub(crate) fn adding_waypoint_stub(self, adds_waypoint_stub: bool) -> Self {
+        Self { adds_waypoint_stub, ..self }
+    }
+
+    pub(crate) fn adds_waypoint_stub(&self) -> bool {
+        self.adds_waypoint_stub
+    }
+
+    /// The names of the namespace's waypoints, the oldest first.
+    pub(crate) fn waypoints_in(&self, namespace: &str) -> Vec<&str> {
+        let services = self.services.values().filter(|service| service.name.namespace == namespace);
+        let found: BTreeSet<_> = services.filter_map(|it| Some((it.created, it.serves_waypoint()?))).collect();
+        found.into_iter().map(|(_, name)| name).collect()
+    }
+
     /// Whether ambient mode's node proxy runs.
     pub(crate) fn has_ztunnel(&self) -> bool {
         !self.ztunnels.is_empty()
@@ -52,6 +68,9 @@ impl Index {
     /// Follows a change to a Service's selector or waypoint. One that is not labelled counts too.
     pub(super) fn follow_ambient_service(&mut self, name: &Name, old: Option<&ServiceInfo>) {
         let new = self.services.get(name);
+        if old.is_some_and(ServiceInfo::ingress_uses_waypoint) != new.is_some_and(ServiceInfo::ingress_uses_waypoint) {
+            self.effects.stale.insert(ReconcileKey::Filters);
+        }
         let shape = |it: &ServiceInfo| (it.selector.clone(), it.has_waypoint());
         if !self.synced || old.map(shape) == new.map(shape) {
             return;

@@ -79,6 +79,7 @@ pub struct Index {
     routes: BTreeMap<(&'static str, Name), RouteTargets>,
     proxyless_pods: BTreeSet<Name>,
     ztunnels: BTreeSet<Name>,
+    adds_waypoint_stub: bool,
     /// The problems that Events have already reported for each Service.
     complaints: HashMap<Name, Vec<String>>,
     effects: Effects,

@@ -193,6 +193,7 @@ impl Index {
                 note,
             });
         }
+        fleet.set_tunnel(&info.uid, info.tunnel());
         // Record that the pod may have untracked sessions before applying the deletion, which starts the drain.
         if unseen {
             fleet.apply_pod(

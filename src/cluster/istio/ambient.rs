@@ -7,6 +7,7 @@ use crate::cluster::Labels;
 use crate::cluster::pod::PodInfo;
 use crate::cluster::service::ServiceInfo;
 use crate::drain::model::Name;
+use crate::drain::tunnels::Tunnel;
 
 /// Istio's CNI sets this to `enabled` on a pod in ambient mode.
 pub(crate) const AMBIENT_ANNOTATION: &str = "ambient.istio.io/redirection";
@@ -16,6 +17,7 @@ pub(crate) const ZTUNNEL: &str = "ztunnel";
 /// The condition that istiod gives a Service with a waypoint. It takes the namespace's labels and the waypoint's own state
 /// into account. Its message is kept under this key, as if it were an annotation.
 pub(crate) const WAYPOINT_BOUND: &str = "istio.io/WaypointBound";
+const INGRESS_USES_WAYPOINT: &str = "Ingress traffic will traverse the waypoint";
 
 /// Where ztunnel is usually installed. No tenant can write there.
 pub(crate) fn ztunnel_namespaces(root_namespace: &str) -> [&str; 3] {
@@ -43,11 +45,31 @@ impl ServiceInfo {
     pub(crate) fn has_waypoint(&self) -> bool {
         !self.headless && self.annotations.contains_key(WAYPOINT_BOUND)
     }
+
+    /// The waypoint that istiod names: "Successfully attached to waypoint NAMESPACE/NAME", perhaps with more sentences.
+    pub(crate) fn waypoint(&self) -> Option<Name> {
+        let message = self.annotations.get(WAYPOINT_BOUND)?;
+        Some(message.split(' ').find(|word| word.contains('/')).unwrap_or_default().trim_end_matches('.').into())
+    }
+
+    /// Whether gateways send through the waypoint too.
+    pub(crate) fn ingress_uses_waypoint(&self) -> bool {
+        self.annotations.get(WAYPOINT_BOUND).is_some_and(|message| message.contains(INGRESS_USES_WAYPOINT))
+    }
+
+    /// If this is a waypoint's own Service, the name of its Gateway.
+    pub(crate) fn serves_waypoint(&self) -> Option<&str> {
+        let gateway = self.labels.get("gateway.networking.k8s.io/gateway-name");
+        gateway.map(String::as_str).filter(|_| is_waypoint(&self.labels))
+    }
 }
 
 impl PodInfo {
-    /// Whether a waypoint can reach it.
-    pub(crate) fn accepts_tunnel(&self) -> bool {
-        self.is_ambient || self.labels.get(TUNNEL_LABEL.0).is_some_and(|value| value == TUNNEL_LABEL.1)
+    pub(crate) fn tunnel(&self) -> Tunnel {
+        match self.labels.get(TUNNEL_LABEL.0) {
+            _ if self.is_ambient => Tunnel::Required,
+            Some(value) if value == TUNNEL_LABEL.1 => Tunnel::Accepted,
+            _ => Tunnel::Refused,
+        }
     }
 }

@@ -28,6 +28,8 @@ pub(super) enum VirtualHosts {
 
 pub(crate) struct Fitted {
     pub objects: Vec<Object>,
+    /// Those that there was room for.
+    pub services: Vec<ServiceSpec>,
     /// How many of each namespace's Services there was no room for.
     pub left_out: BTreeMap<String, usize>,
 }
@@ -41,7 +43,7 @@ pub(crate) fn fit(mesh: &Mesh, index: &Index, services: &[ServiceSpec], limit: u
     for hosts in [VirtualHosts::Named, VirtualHosts::All] {
         let objects = filters_on(hosts, mesh, index, &services);
         if fits(&objects) {
-            return Fitted { objects, left_out: BTreeMap::new() };
+            return Fitted { objects, services: services.into_iter().cloned().collect(), left_out: BTreeMap::new() };
         }
     }
     let ranked = with_running_totals(index, services);
@@ -58,7 +60,7 @@ pub(crate) fn fit(mesh: &Mesh, index: &Index, services: &[ServiceSpec], limit: u
         }
         let objects = filters_on(VirtualHosts::All, mesh, index, &kept);
         if kept.is_empty() || fits(&objects) {
-            return Fitted { objects, left_out };
+            return Fitted { objects, services: kept.into_iter().cloned().collect(), left_out };
         }
         share = share / 4 * 3;
     }

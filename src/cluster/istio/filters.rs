@@ -13,6 +13,7 @@ use super::routes::{ANY_HOST, RouteTargets};
 use super::{Host, full_host};
 use crate::cluster::index::Index;
 use crate::cluster::objects::{Kind, MADE_BY_LABEL, Object};
+use crate::cluster::service::ServiceInfo;
 use crate::cluster::{US, name_of};
 use crate::drain::model::{Name, ServiceSpec};
 use crate::envoy::chain::{self, Crowd, typed};
@@ -20,7 +21,7 @@ use crate::envoy::chain::{self, Crowd, typed};
 const CONTEXTS: [&str; 2] = ["SIDECAR_OUTBOUND", "GATEWAY"];
 const BODIES: &str = "drainkeeper-filters";
 pub(crate) const OPT_IN: &str = "drainkeeper-services";
-const STUB: &str = "drainkeeper-stub";
+pub(super) const STUB: &str = "drainkeeper-stub";
 
 /// Where the filters go, and how proxies reach us.
 #[derive(Clone, Debug)]
@@ -43,17 +44,20 @@ pub fn filters(mesh: &Mesh, index: &Index, services: &[&ServiceSpec]) -> Vec<Obj
 }
 
 pub(super) fn filters_on(hosts: VirtualHosts, mesh: &Mesh, index: &Index, services: &[&ServiceSpec]) -> Vec<Object> {
-    let patches = [(BODIES, bodies(mesh, services)), (OPT_IN, opt_in(hosts, index, services)), (STUB, stub())];
+    let bodies = bodies(mesh, chain::bodies(services.iter().copied(), mesh.cache), &CONTEXTS);
+    let patches = [(BODIES, bodies), (OPT_IN, opt_in(hosts, index, services)), (STUB, stub())];
     let in_namespace = |namespace: &String| {
-        let filter = |(name, patches): &(&str, Vec<Value>)| {
-            // `istioctl analyze` asks for a priority, but a new one could reorder filters, which cuts streams.
-            let metadata = json!({ "annotations": { "galley.istio.io/analyze-suppress": "IST0151" } });
-            let body = json!({ "metadata": metadata, "spec": { "configPatches": patches } });
-            Object::new(Kind::EnvoyFilter, Name::new(namespace, *name), body)
-        };
-        patches.iter().map(filter).collect::<Vec<_>>()
+        let sidecars =
+            patches.iter().map(|(name, patches)| filter(namespace, name, json!({ "configPatches": patches })));
+        sidecars.collect::<Vec<_>>()
     };
     mesh.namespaces.iter().flat_map(in_namespace).collect()
+}
+
+pub(super) fn filter(namespace: &str, name: &str, spec: Value) -> Object {
+    // `istioctl analyze` asks for a priority, but a new one could reorder filters, which cuts streams.
+    let metadata = json!({ "annotations": { "galley.istio.io/analyze-suppress": "IST0151" } });
+    Object::new(Kind::EnvoyFilter, Name::new(namespace, name), json!({ "metadata": metadata, "spec": spec }))
 }
 
 /// The names of our EnvoyFilters in the cluster.
@@ -70,15 +74,20 @@ pub(crate) fn missing(namespaces: &[impl AsRef<str>], existing: &BTreeSet<Name>)
 }
 
 fn stub() -> Vec<Value> {
-    let router = json!({ "name": "envoy.filters.network.http_connection_manager", "subFilter": { "name": "envoy.filters.http.router" } });
-    let place = |context: &str| json!({ "context": context, "listener": { "filterChain": { "filter": router } } });
+    let place = |context: &str| json!({ "context": context, "listener": { "filterChain": { "filter": router() } } });
     let slots = |context| {
         chain::stub().into_iter().map(move |slot| patch("HTTP_FILTER", place(context), "INSERT_BEFORE", slot))
     };
     CONTEXTS.into_iter().flat_map(slots).collect()
 }
 
-fn bodies(mesh: &Mesh, services: &[&ServiceSpec]) -> Vec<Value> {
+/// Matches the last HTTP filter.
+pub(super) fn router() -> Value {
+    json!({ "name": "envoy.filters.network.http_connection_manager", "subFilter": { "name": "envoy.filters.http.router" } })
+}
+
+/// The patches that give the slots their bodies, and the proxies of `contexts` the cluster that leads to the coordinator.
+pub(super) fn bodies(mesh: &Mesh, bodies: Vec<(&str, Value)>, contexts: &[&str]) -> Vec<Value> {
     let agent = json!({
         "api_type": "GRPC",
         "transport_api_version": "V3",
@@ -104,8 +113,9 @@ fn bodies(mesh: &Mesh, services: &[&ServiceSpec]) -> Vec<Value> {
     cluster["transport_socket"] = json!({ "name": "envoy.transport_sockets.tls", "typed_config": tls });
 
     let body = |(name, config)| json!({ "applyTo": "EXTENSION_CONFIG", "patch": { "operation": "ADD", "value": { "name": name, "typed_config": config } } });
-    let clusters = CONTEXTS.map(|context| patch("CLUSTER", json!({ "context": context }), "ADD", cluster.clone()));
-    chain::bodies(services.iter().copied(), mesh.cache).into_iter().map(body).chain(clusters).collect()
+    let clusters =
+        contexts.iter().map(|context| patch("CLUSTER", json!({ "context": context }), "ADD", cluster.clone()));
+    bodies.into_iter().map(body).chain(clusters).collect()
 }
 
 fn opt_in(wanted: VirtualHosts, index: &Index, services: &[&ServiceSpec]) -> Vec<Value> {
@@ -119,12 +129,12 @@ fn opt_in(wanted: VirtualHosts, index: &Index, services: &[&ServiceSpec]) -> Vec
             "healthy_panic_threshold": { "value": 0 },
         });
         let value = json!({ "metadata": { "filter_metadata": { chain::COORDINATOR: chain::cluster_metadata(spec) } }, "common_lb_config": balancing });
-        patches.push(patch(
-            "CLUSTER",
-            json!({ "cluster": { "service": full_host(&spec.name, index.domain()) } }),
-            "MERGE",
-            value,
-        ));
+        let mut place = json!({ "cluster": { "service": full_host(&spec.name, index.domain()) } });
+        // A gateway that sends through a waypoint picks no pod, so only the waypoint asks.
+        if index.service(&spec.name).is_some_and(ServiceInfo::ingress_uses_waypoint) {
+            place["context"] = "SIDECAR_OUTBOUND".into();
+        }
+        patches.push(patch("CLUSTER", place, "MERGE", value));
     }
     let ours: BTreeSet<Host> = services.iter().map(|spec| Host::Service(spec.name.clone())).collect();
     // istiod sends a route to an ExternalName Service to the cluster of the Service that it stands for.
@@ -154,6 +164,6 @@ fn virtual_hosts<'a>(index: &Index, hosts: impl Iterator<Item = &'a Host>) -> Op
     Some(names)
 }
 
-fn patch(target: &str, place: Value, operation: &str, value: Value) -> Value {
+pub(super) fn patch(target: &str, place: Value, operation: &str, value: Value) -> Value {
     json!({ "applyTo": target, "match": place, "patch": { "operation": operation, "value": value } })
 }

@@ -9,6 +9,7 @@ pub(crate) mod proxyless;
 pub mod routes;
 pub mod rules;
 pub(crate) mod stand_in;
+pub(crate) mod waypoints;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client};

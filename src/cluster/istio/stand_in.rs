@@ -14,6 +14,7 @@ use crate::cluster::service::ServiceInfo;
 use crate::drain::fleet::{Fleet, Service};
 use crate::drain::model::Health;
 use crate::drain::state::Phase;
+use crate::drain::tunnels::Tunnel;
 use crate::session::id::PodUid;
 
 /// The annotation that names a stand-in's Service. Its owner is the pod, so that it goes with that even if we cannot act.
@@ -66,7 +67,7 @@ pub(crate) fn entries(index: &Index, service: &ServiceInfo, last: &LastPods) -> 
 }
 
 fn stand_in(index: &Index, service: &ServiceInfo, pod: &PodInfo, chosen: &[PodUid]) -> Option<Object> {
-    let is_of_use = !service.headless && index.is_beside_ztunnel(pod) && pod.accepts_tunnel();
+    let is_of_use = !service.headless && index.is_beside_ztunnel(pod) && pod.tunnel() != Tunnel::Refused;
     if !is_of_use || !selects(&service.selector, &pod.labels) {
         return None;
     }

@@ -43,6 +43,7 @@ impl Coordinator {
         }
         Evidence {
             pod: &pod.record,
+            is_ambient: self.tunnels.is_ambient(uid),
             services: self
                 .topology
                 .services_holding(pod)

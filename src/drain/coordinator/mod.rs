@@ -27,6 +27,7 @@ use super::policy::Policy;
 use super::record::Outbox;
 use super::scope::{Scopes, SessionScope, Surroundings};
 use super::topology::{Service, Topology};
+use super::tunnels::Tunnels;
 use crate::session::id::{HashKey, PodUid};
 use crate::session::time::Time;
 
@@ -37,6 +38,7 @@ const BUDGET: usize = 1000;
 pub(super) struct Coordinator {
     policy: Policy,
     topology: Topology,
+    tunnels: Tunnels,
     scopes: Scopes,
     drains: Drains,
     loads: Loads,
@@ -63,6 +65,7 @@ impl Coordinator {
         Self {
             policy,
             topology,
+            tunnels: Tunnels::default(),
             scopes,
             drains,
             loads,

@@ -9,6 +9,7 @@ use crate::drain::exchange::{Exchange, Upstream};
 use crate::drain::model::Name;
 use crate::drain::placement::Route;
 use crate::drain::scope::{self, SessionScope};
+use crate::drain::tunnels::Tunnel;
 use crate::session::message::Headers;
 use crate::session::time::Time;
 
@@ -46,6 +47,11 @@ impl Coordinator {
         let result = step(&mut self.scope(service)?);
         self.record_untracked(now);
         Some(result)
+    }
+
+    pub fn tunnel_to_pod_of(&self, exchange: &Exchange) -> Tunnel {
+        let place = exchange.pod.as_ref().zip(self.topology.service(&exchange.service));
+        place.map(|(pod, service)| self.tunnels.to(pod, service)).unwrap_or_default()
     }
 
     pub fn holds_a_drain(&self, exchange: &Exchange) -> bool {

@@ -7,11 +7,16 @@ use crate::drain::drains::lifecycle;
 use crate::drain::model::{Health, Name, PodSpec, ServiceSpec};
 use crate::drain::state::{Phase, Reason};
 use crate::drain::topology::ServiceChange;
+use crate::drain::tunnels::Tunnel;
 use crate::session::id::PodUid;
 use crate::session::table::Fate;
 use crate::session::time::Time;
 
 impl Coordinator {
+    pub fn set_tunnel(&mut self, uid: &PodUid, tunnel: Tunnel) {
+        self.tunnels.set(uid, tunnel);
+    }
+
     pub fn apply_service(&mut self, spec: ServiceSpec) {
         let name = spec.name.clone();
         let role = |spec: &ServiceSpec| (spec.settings.group().map(String::from), spec.is_remnant());
@@ -99,6 +104,7 @@ impl Coordinator {
     }
 
     pub fn remove_pod(&mut self, uid: &PodUid, now: Time) {
+        self.tunnels.forget(uid);
         self.finish_departure(uid, Reason::AppNotRunning, now);
         self.release(uid, Reason::AppNotRunning, now);
         if self.topology.pod(uid).is_none_or(|pod| pod.phase() == Some(Phase::Exited)) {

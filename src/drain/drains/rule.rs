@@ -15,6 +15,8 @@ const REPORT_LAG: Duration = Duration::from_millis(150);
 /// All that is known about a draining pod at one moment.
 pub(in crate::drain) struct Evidence<'a> {
     pub pod: &'a PodRecord,
+    /// It is in ambient mode. No proxy reports its load, and its hook cannot tell a silent stream from an idle connection.
+    pub is_ambient: bool,
     /// The services that have a say in the drain.
     pub services: Vec<ServiceEvidence<'a>>,
     /// When every proxy will have heard of the drain.
@@ -159,7 +161,7 @@ impl Evidence<'_> {
 
     /// Whether a source that sees every stream, also one that no replica follows, says that the pod has none.
     pub fn shows_no_stream(&self, now: Time) -> bool {
-        let has_report = self.report.is_some_and(|(at, _)| now < at + HOOK_REPORT_TTL);
+        let has_report = !self.is_ambient && self.report.is_some_and(|(at, _)| now < at + HOOK_REPORT_TTL);
         let is_known = (has_report || self.has_load_reports) && now >= self.settled_at && self.peers.all_confirmed;
         is_known && self.in_flight() == 0
     }

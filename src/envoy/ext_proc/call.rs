@@ -1,6 +1,6 @@
 //! The questions and answers about one request.
 
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -12,19 +12,22 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{
 use hyper::body::Incoming;
 use tokio::time::{Instant, sleep};
 
-use super::messages::{self, address, answer, changing, field, headers};
+use super::messages::{self, address, answer, changing, field, headers, text_attribute};
 use super::passing_on::{can_come_back, should_pass_on};
-use super::{Proxies, note_stall};
+use super::{Proxies, note_stall, waypoint};
 use crate::drain::exchange::{Exchange, Upstream};
 use crate::drain::fleet::Fleet;
 use crate::drain::placement::{Route, Target};
-use crate::envoy::cache::{self, leased_grant_field, owner_field, owner_in};
+use crate::drain::tunnels::Tunnel;
+use crate::envoy::cache::{self, leased_grant_field};
 use crate::envoy::chain::{NO_RETRY_HEADER, OWNER_HEADER, SERVICE_HEADER, SOURCE_ATTRIBUTE, target_named};
 use crate::envoy::framing::{self, Reader};
+use crate::envoy::host::Host;
 use crate::session::carrier::{BODY_HEADER, SOURCE_HEADER};
 use crate::session::message::Headers;
 use crate::session::request_body::{BodyCarrier, declares_too_much, id_in_body};
 use crate::session::time::Time;
+use crate::session::verdict::END_HEADER;
 use crate::store::keeper::Keeper;
 use crate::timing::{FIRST_ANSWER_PATIENCE, MESSAGE_TIMEOUT};
 
@@ -36,6 +39,8 @@ pub(super) struct Call {
     proxies: Proxies,
     /// `None` from a proxy that an older release set up, which would not ask again.
     stamp: Option<u64>,
+    /// The cluster that the route chose, if a waypoint is asking.
+    waypoint_cluster: Option<String>,
     questions: Reader<Incoming>,
     stage: Stage,
     /// The store has shown that the request's id is new, and only the id decides where the request goes.
@@ -57,17 +62,24 @@ enum Stage {
 struct Routing {
     target: Target,
     /// The owner that the proxy remembers.
-    cached: Option<SocketAddr>,
+    cached: Option<Host>,
     /// The proxy's question was about the body, and so must the answer be.
     is_for_body: bool,
 }
 
 impl Call {
-    pub fn new(keeper: Keeper, proxies: Proxies, stamp: Option<u64>, body: Incoming) -> Self {
+    pub fn new(
+        keeper: Keeper,
+        proxies: Proxies,
+        stamp: Option<u64>,
+        waypoint_cluster: Option<String>,
+        body: Incoming,
+    ) -> Self {
         Self {
             keeper,
             proxies,
             stamp,
+            waypoint_cluster,
             questions: Reader::new(body),
             stage: Stage::Unrouted,
             is_new_id: false,
@@ -101,15 +113,13 @@ impl Call {
 
     async fn answer(&mut self, stage: Stage, mut message: ProcessingRequest) -> Option<ProcessingResponse> {
         match (stage, message.request.take()?) {
-            (Stage::Unrouted, Question::RequestHeaders(request)) => {
-                self.request_headers(request, address(&message, SOURCE_ATTRIBUTE)).await
-            }
+            (Stage::Unrouted, Question::RequestHeaders(request)) => self.request_headers(request, &message).await,
             (Stage::AwaitingBody(awaited), Question::RequestBody(body)) => {
                 let (target, mut request, carriers) = *awaited;
                 // Outside the lock, since it may have to decompress.
                 let id = id_in_body(&carriers, &request, &body.body);
                 request.set(BODY_HEADER, id.as_ref().ok().cloned().flatten());
-                let (cached, is_unsized) = (owner_in(&request), is_unsized(&request));
+                let (cached, is_unsized) = (Host::named_in(&request), is_unsized(&request));
                 self.exchange = self.keeper.update(|fleet, now| {
                     id.is_err().then(|| fleet.note_unreadable_body());
                     fleet.request(&target, request, now)
@@ -123,11 +133,11 @@ impl Call {
             }
             (Stage::Routed, Question::ResponseHeaders(response)) => {
                 let proxy = address(&message, "upstream.local_address").map(|local| local.ip());
-                self.response_headers(
-                    Upstream { pod: address(&message, "upstream.address"), proxy },
-                    &headers(response.headers),
-                )
-                .await
+                let mut host = text_attribute(&message, "upstream.address").and_then(Host::parse);
+                if self.is_waypoint() {
+                    host = host.map(|picked| waypoint::host_that_served(picked, &message));
+                }
+                self.response_headers(host, proxy, &headers(response.headers)).await
             }
             (Stage::Routed, Question::ResponseBody(chunk)) => self.response_body(&chunk).await,
             (Stage::Routed, Question::ResponseTrailers(trailers)) => {
@@ -142,11 +152,19 @@ impl Call {
     async fn request_headers(
         &mut self,
         question: HttpHeaders,
-        source: Option<SocketAddr>,
+        message: &ProcessingRequest,
     ) -> Option<ProcessingResponse> {
         let mut request = headers(question.headers);
-        let (target, cached) = (target_named(request.first(SERVICE_HEADER)?)?, owner_in(&request));
-        if let Some(source) = source {
+        let target = match &self.waypoint_cluster {
+            Some(cluster) => {
+                // A waypoint sends this only if a Service's settings read it, and then it is the caller's.
+                request.set(OWNER_HEADER, None);
+                waypoint::target(cluster, message)?
+            }
+            None => target_named(request.first(SERVICE_HEADER)?)?,
+        };
+        let cached = Host::named_in(&request);
+        if let Some(source) = address(message, SOURCE_ATTRIBUTE) {
             request.set(SOURCE_HEADER, Some(source.ip().to_string()));
         }
         let awaited = self.keeper.update(|fleet, now| {
@@ -162,23 +180,33 @@ impl Call {
         };
         // If the body turns out too long, this answer is our last.
         let fallback = is_unsized(&request).then(|| self.owner_without_body(&target, &request)).flatten();
-        let owner = fallback.map(|address| field(OWNER_HEADER, &owner_field(address), false));
+        let owner = fallback.filter(|_| !self.is_waypoint()).map(|host| field(OWNER_HEADER, &host.field(), false));
+        let dynamic_metadata = self.is_waypoint().then(|| waypoint::naming(fallback));
         self.stage = Stage::AwaitingBody(Box::new((target, request, carriers)));
         let response = changing(owner.into_iter().collect(), Vec::new());
         let go_on = answer(Answer::RequestHeaders(HeadersResponse { response }));
-        Some(ProcessingResponse { mode_override: Some(messages::with_request_body()), ..go_on })
+        Some(ProcessingResponse { mode_override: Some(messages::with_request_body()), dynamic_metadata, ..go_on })
     }
 
     /// The pod that the request would be sent to if its body had no id.
-    fn owner_without_body(&self, target: &Target, request: &Headers) -> Option<SocketAddr> {
+    fn owner_without_body(&self, target: &Target, request: &Headers) -> Option<Host> {
         self.keeper.update(|fleet, now| {
             let mut trial = fleet.request(target, request.clone(), now)?;
+            let host = self.host_for(&trial.route, fleet.tunnel_to_pod_of(&trial));
             fleet.withdraw(&mut trial, now);
-            match trial.route {
-                Route::Pinned(_, address) | Route::Placed(_, address) => Some(address),
-                _ => None,
-            }
+            host
         })
+    }
+
+    /// The route's pod, as this proxy has it. `None` if the route names none, or one that the proxy cannot reach.
+    fn host_for(&self, route: &Route, tunnel: Tunnel) -> Option<Host> {
+        let (Route::Pinned(_, address) | Route::Placed(_, address)) = *route else { return None };
+        let host = Host { address, is_tunnelled: self.is_waypoint() || tunnel == Tunnel::Required };
+        Some(host).filter(|_| !self.is_waypoint() || tunnel != Tunnel::Refused)
+    }
+
+    fn is_waypoint(&self) -> bool {
+        self.waypoint_cluster.is_some()
     }
 
     async fn route(&mut self, routing: Routing) -> Option<ProcessingResponse> {
@@ -198,7 +226,7 @@ impl Call {
                 return None;
             }
         }
-        if let Some(address) = routing.cached.filter(|_| !matches!(exchange.route, Route::Pinned(..))) {
+        if let Some(Host { address, .. }) = routing.cached.filter(|_| !matches!(exchange.route, Route::Pinned(..))) {
             keeper.update(|fleet, now| fleet.heed_cache(&routing.target, exchange, address, now));
         }
         if exchange.awaits_first_answer() {
@@ -218,42 +246,54 @@ impl Call {
     }
 
     async fn send_on_its_way(&mut self, routing: &Routing) -> Option<ProcessingResponse> {
-        let owner = |address: SocketAddr| field(OWNER_HEADER, &owner_field(address), false);
-        let stale = || routing.cached.into_iter().flat_map(|_| [OWNER_HEADER.into(), NO_RETRY_HEADER.into()]).collect();
-        let response = match self.exchange.as_ref()?.route {
-            Route::Pinned(_, address) if routing.cached == Some(address) => None,
-            // Envoy ignores the pin on a retry, and another pod's answer is worse than the owner's error.
-            Route::Pinned(_, address) => changing(vec![owner(address), field(NO_RETRY_HEADER, "0", false)], stale()),
-            Route::Placed(_, address) => changing(vec![owner(address)], stale()),
-            Route::Balanced => changing(Vec::new(), stale()),
-            Route::BalancedAfter(at) => {
-                sleep(at.since(self.keeper.now())).await;
-                changing(Vec::new(), stale())
-            }
+        let exchange = self.exchange.as_ref()?;
+        match exchange.route {
+            Route::BalancedAfter(at) => sleep(at.since(self.keeper.now())).await,
             Route::Refused => return Some(messages::refusal()),
+            _ => {}
+        }
+        let host = self.host_for(&exchange.route, self.keeper.read(|fleet, _| fleet.tunnel_to_pod_of(exchange)));
+        let owner = |host: Host| field(OWNER_HEADER, &host.field(), false);
+        let stale = || routing.cached.into_iter().flat_map(|_| [OWNER_HEADER.into(), NO_RETRY_HEADER.into()]).collect();
+        let response = match (&exchange.route, host) {
+            _ if self.is_waypoint() => None,
+            (Route::Pinned(..), _) if routing.cached == host => None,
+            // Envoy ignores the pin on a retry, and another pod's answer is worse than the owner's error.
+            (Route::Pinned(..), Some(host)) => changing(vec![owner(host), field(NO_RETRY_HEADER, "0", false)], stale()),
+            _ => changing(host.into_iter().map(owner).collect(), stale()),
         };
-        Some(answer(if routing.is_for_body {
+        let go_on = answer(if routing.is_for_body {
             Answer::RequestBody(BodyResponse { response })
         } else {
             Answer::RequestHeaders(HeadersResponse { response })
-        }))
+        });
+        Some(ProcessingResponse { dynamic_metadata: self.is_waypoint().then(|| waypoint::naming(host)), ..go_on })
     }
 
-    async fn response_headers(&mut self, upstream: Upstream, response: &Headers) -> Option<ProcessingResponse> {
+    async fn response_headers(
+        &mut self,
+        host: Option<Host>,
+        proxy: Option<IpAddr>,
+        response: &Headers,
+    ) -> Option<ProcessingResponse> {
+        let (upstream, is_waypoint) = (Upstream { pod: host.map(|host| host.address), proxy }, self.is_waypoint());
         let exchange = self.exchange.as_mut()?;
         // The client may use a new id the moment it has it, so the pin is made before the answer. Its own id has
         // waited for the store once already, and would reach the same pod in the moment before the store has it.
         let learn = self.keeper.update_durably_if(|fleet, now| {
             let cookie = fleet.response(exchange, upstream, response, now);
             let must_wait = !(self.is_new_id && exchange.is_adoption_repeatable());
-            ((cookie, cache::grant(fleet, exchange, self.proxies, now)), must_wait)
+            // A waypoint has no cache.
+            let grant = if is_waypoint { None } else { cache::grant(fleet, exchange, self.proxies, now) };
+            ((cookie, grant), must_wait)
         });
         let (cookie, grant) = learn.await;
-        let stale = cookie.iter().map(|_| "set-cookie".into()).collect();
+        // In other proxies, `enter` removes the header that ends a session.
+        let end = response.first(END_HEADER).filter(|_| is_waypoint).map(|_| END_HEADER.into());
+        let stale = cookie.iter().map(|_| "set-cookie".into()).chain(end).collect();
         let cookies = cookie.iter().flat_map(|cookie| messages::with_cookie(response, cookie));
         let cookies = cookies.map(|cookie| field("set-cookie", cookie, true));
-        let grant =
-            grant.map(|(grant, lease)| field(OWNER_HEADER, &leased_grant_field(grant, lease, upstream.pod), false));
+        let grant = grant.map(|(grant, lease)| field(OWNER_HEADER, &leased_grant_field(grant, lease, host), false));
         let changes = HeadersResponse { response: changing(cookies.chain(grant).collect(), stale) };
         let mode_override = exchange.body.is_some().then(messages::with_response_body);
         Some(ProcessingResponse { mode_override, ..answer(Answer::ResponseHeaders(changes)) })

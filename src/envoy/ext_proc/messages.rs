@@ -32,10 +32,18 @@ pub(in crate::envoy) fn text(bytes: Vec<u8>) -> String {
 
 /// The attribute of that name, if it is an address.
 pub(super) fn address(message: &ProcessingRequest, name: &str) -> Option<SocketAddr> {
-    match message.attributes.values().find_map(|attributes| attributes.fields.get(name))?.kind.as_ref()? {
-        Kind::StringValue(text) => text.parse().ok(),
+    text_attribute(message, name)?.parse().ok()
+}
+
+pub(super) fn text_attribute<'a>(message: &'a ProcessingRequest, name: &str) -> Option<&'a str> {
+    match attribute(message, name)? {
+        Kind::StringValue(text) => Some(text),
         _ => None,
     }
+}
+
+pub(super) fn attribute<'a>(message: &'a ProcessingRequest, name: &str) -> Option<&'a Kind> {
+    message.attributes.values().find_map(|attributes| attributes.fields.get(name))?.kind.as_ref()
 }
 
 /// The response's `Set-Cookie` fields, with `cookie` in place of any of its name.

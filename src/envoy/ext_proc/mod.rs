@@ -3,6 +3,7 @@
 mod call;
 mod messages;
 mod passing_on;
+mod waypoint;
 
 use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, stream};
@@ -13,6 +14,7 @@ use self::call::Call;
 pub(super) use self::messages::text;
 use super::chain::STAMP_HEADER;
 use super::framing;
+use super::waypoint::CLUSTER_FIELD;
 use crate::drain::faults::FaultKind;
 use crate::session::time::Time;
 use crate::store::keeper::Keeper;
@@ -54,7 +56,8 @@ impl Processor {
 
     pub(crate) async fn process_request(self, request: Request<Incoming>) -> Response {
         let stamp = request.headers().get(STAMP_HEADER).and_then(|field| field.to_str().ok()?.parse().ok());
-        let mut call = Call::new(self.keeper, self.proxies, stamp, request.into_body());
+        let cluster = request.headers().get(CLUSTER_FIELD).map(|field| text(field.as_bytes().into()));
+        let mut call = Call::new(self.keeper, self.proxies, stamp, cluster, request.into_body());
         // Our headers wait for the first answer, since Envoy tries another replica only until it has them.
         let first = call.next_answer().await;
         if call.is_passed_on() {

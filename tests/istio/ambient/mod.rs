@@ -1,15 +1,20 @@
 //! Ambient mode, on the real ztunnel. These tests need the cluster of `tests/lab/setup ambient`.
 
 mod alone;
+mod callers;
+mod migration;
+mod modules;
+mod waypoint;
 mod ztunnel;
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::kube::workload::Workload;
-use crate::kube::{get, list, text, try_run};
+use crate::kube::workload::{Pod, Workload};
+use crate::kube::{apply, gateway_client, get, list, text, try_run};
 use crate::support::client::Client;
+use crate::support::sessions::{Kind, Session, Traffic, close_all};
 use crate::support::{pause, until};
 
 /// A client that is in ambient mode itself. It calls through ztunnel, and through the Service's waypoint if there is one.
@@ -27,9 +32,56 @@ async fn connections(client: &Client, count: usize) -> BTreeMap<String, usize> {
     by_pod
 }
 
+/// Opens `count` sessions through each client, uses each through all of them while `change` runs, and then ends them.
+/// Returns how many broke, and prints that under `case`.
+async fn broken_by(case: &str, clients: &[Client], count: usize, change: impl Future<Output = ()>) -> usize {
+    let mut sessions = Vec::new();
+    for client in clients {
+        sessions.extend(Session::open_many(client, Kind::MintedHeader, count).await);
+    }
+    let traffic: Vec<Traffic> = clients.iter().map(|client| Traffic::start(client, &sessions)).collect();
+    change.await;
+    futures::future::join_all(traffic.iter().map(Traffic::round)).await;
+    let broken: BTreeMap<usize, String> = traffic.iter().flat_map(Traffic::broken).collect();
+    let (requests, first) = (traffic.iter().map(Traffic::requests).sum::<usize>(), broken.values().min());
+    println!("{case}: {} of {} sessions broken in {requests} requests; first: {first:?}", broken.len(), sessions.len());
+    drop(traffic);
+    if broken.is_empty() {
+        // An older connection to a waypoint still has the routes of its time.
+        close_all(&clients[0].fresh(), &sessions).await;
+    }
+    broken.len()
+}
+
 impl Workload {
+    /// Replaces the `count` pods of the Deployment `chat`, and waits until the proxies know.
+    async fn roll_out(&self, count: usize) {
+        self.kubectl("rollout restart deployment/chat").await;
+        self.kubectl("rollout status deployment/chat").await;
+        self.ready_pods(count).await;
+        pause(3.0).await;
+    }
+
+    async fn all_gone(&self, pods: &[Pod]) {
+        for pod in pods {
+            self.gone(&pod.name, 60).await;
+        }
+    }
+
     async fn ambient_client(&self) -> Client {
         ambient_client(&self.client.host).await
+    }
+
+    /// Routes a host of the ingress gateway to the Service.
+    async fn gateway_client(&self) -> Client {
+        let host = format!("{}.example", self.namespace);
+        let route = json!([{ "route": [{ "destination": { "host": "chat", "port": { "number": 80 } } }] }]);
+        let spec = json!({ "hosts": [host], "gateways": ["istio-ingress/gateway"], "http": route });
+        apply(&[self.object("networking.istio.io/v1", "VirtualService", "ingress", spec)]).await;
+        let client = gateway_client(&host).await;
+        until("the gateway's route", 30, async || (client.get("/").await.status == 200).then_some(())).await;
+        pause(1.0).await;
+        client
     }
 
     /// Gives the namespace a waypoint, and returns a client that calls through it.

@@ -64,6 +64,9 @@ spec:
             - {{ printf "--istio-roots-file=/mesh-roots/%s" ($roots.file | default "root-cert.pem") | quote }}
             {{- end }}
             - {{ printf "--istio-root-namespace=%s" .Values.istio.rootNamespace | quote }}
+            {{- if .Values.istio.ambient }}
+            - --istio-ambient
+            {{- end }}
             {{- range .Values.istio.namespaces }}
             - {{ printf "--istio-namespaces=%v" . | quote }}
             {{- end }}

@@ -36,7 +36,7 @@ rules:
   - { apiGroups: [networking.istio.io], resources: [envoyfilters], verbs: [list] }
   - apiGroups: [networking.istio.io]
     resources: [envoyfilters]
-    resourceNames: [drainkeeper-stub, drainkeeper-filters, drainkeeper-services]
+    resourceNames: [drainkeeper-stub, drainkeeper-filters, drainkeeper-services, drainkeeper-ambient-stub, drainkeeper-ambient-filters]
     verbs: [delete{{ if .Values.istio.enabled }}, patch, create{{ end }}]
   - apiGroups: [networking.istio.io]
     resources: [workloadentries]

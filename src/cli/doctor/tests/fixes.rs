@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::super::dry_run::DryRun;
 use super::super::proxy_admin::{CalledService, ProxyState};
+use super::ambient::{add_waypoint_stub, beside_ztunnel, bind_waypoint, in_ambient_mode};
 use super::{Check, Check::*, Service, Survey, examine, healthy, object, pod, split};
 
 type Change = Box<dyn Fn(&mut Survey)>;
@@ -215,8 +216,12 @@ fn caller_cases() -> Vec<Case> {
             .or("logs chat-0", caller(|_| {})),
         case(IstioMode, spec("services", json!({ "clusterIP": "None" })))
             .or("cluster IP", spec("services", json!({ "clusterIP": "10.0.0.9" }))),
-        case(IstioMode, annotated("pods", "ambient.istio.io/redirection", "enabled".into()))
-            .or("sidecars", annotated("pods", "ambient.istio.io/redirection", Value::Null)),
+        case(NoWaypoint, in_ambient_mode).or("istioctl waypoint apply -n shop", bind_waypoint),
+        case(NoTunnel, both(beside_ztunnel, bind_waypoint)).or(
+            "ISTIO_META_ENABLE_HBONE",
+            patch("pods", 0, json!({ "metadata": { "labels": { "networking.istio.io/tunnel": "http" } } })),
+        ),
+        case(NoFilters, both(in_ambient_mode, bind_waypoint)).or("istio.ambient=true", add_waypoint_stub),
         case(IstioMode, proxyless)
             .or("proxyless-callers=false", annotated("services", "drainkeeper.io/proxyless-callers", "false".into()))
             .or(

@@ -1,9 +1,11 @@
-//! The entries that are planned where ztunnel runs.
+//! The entries and the filters that are planned where ztunnel runs.
 
 use serde_json::{Value, json};
 
 use super::{ReconcileKey, Seen, THEN, World, deleted, merged};
-use crate::cluster::istio::stand_in;
+use crate::cluster::istio::filters::{self, Mesh};
+use crate::cluster::istio::{stand_in, waypoints};
+use crate::drain::model::Name;
 
 fn beside_ztunnel() -> World {
     let mut world = World::new();
@@ -138,5 +140,65 @@ fn a_sidecar_pod_gets_a_stand_in_only_if_it_accepts_the_tunnel_and_ztunnel_runs(
         world.service(json!({}));
         world.pod(pod);
         assert_eq!(world.stand_ins().len(), count);
+    }
+}
+
+fn mesh(namespace: &str) -> Mesh {
+    let (replicas, authority, coordinator) = (String::new(), String::new(), ([10, 0, 0, 9], 7443).into());
+    Mesh { namespaces: vec![namespace.into()], replicas, coordinator, cache: true, authority }
+}
+
+#[test]
+fn the_waypoints_stub_comes_with_a_fresh_install_or_when_asked_for_and_then_stays() {
+    let made = |existing: &[&str], is_asked_for: bool| {
+        let index = World::new().index.adding_waypoint_stub(is_asked_for);
+        let exists = |name: Name| existing.contains(&name.name.as_str());
+        waypoints::filters(&mesh("istio-system"), &index, &[], exists).len()
+    };
+    assert_eq!([made(&[], false), made(&["drainkeeper-stub"], false), made(&["drainkeeper-stub"], true)], [2, 0, 2]);
+    assert_eq!(made(&["drainkeeper-stub", "drainkeeper-ambient-stub"], false), 2);
+}
+
+#[test]
+fn outside_the_root_namespace_each_waypoint_is_named() {
+    let mut world = World::new();
+    let labels = json!({
+        "gateway.istio.io/managed": "istio.io-mesh-controller",
+        "gateway.networking.k8s.io/gateway-name": "front",
+    });
+    world.service(merged(umbrella(), json!({ "metadata": { "labels": labels } })));
+    let targets = |namespace: &str| -> Vec<String> {
+        let stub = waypoints::filters(&mesh(namespace), &world.index, &[], |_| false).remove(1).body;
+        let name = |it: &Value| format!("{}/{}", it["kind"].as_str().unwrap(), it["name"].as_str().unwrap());
+        stub["spec"]["targetRefs"].as_array().unwrap().iter().map(name).collect()
+    };
+    assert_eq!(targets("istio-system"), ["GatewayClass/istio-waypoint"]);
+    assert_eq!(targets("shop"), ["Gateway/waypoint", "Gateway/front"]);
+    assert_eq!(targets("other"), ["Gateway/waypoint"]);
+}
+
+#[test]
+fn a_gateway_that_sends_through_the_waypoint_does_not_ask() {
+    let mut world = beside_ztunnel();
+    for (message, context) in
+        [("Attached. Ingress traffic will traverse the waypoint", json!("SIDECAR_OUTBOUND")), ("Attached", Value::Null)]
+    {
+        world.index.take_effects();
+        world.service(bound("True", message));
+        let spec = &world.fleet.service(&"shop/chat".into()).unwrap().spec;
+        let opt_in = filters::filters(&mesh("istio-system"), &world.index, &[spec]).remove(1).body;
+        assert_eq!(opt_in["spec"]["configPatches"][0]["match"]["context"], context);
+        assert!(world.is_stale(ReconcileKey::Filters));
+    }
+}
+
+#[test]
+fn ztunnel_is_not_a_proxy_that_should_ask() {
+    for (app, has_proxy) in [("chat", true), ("ztunnel", false)] {
+        let mut world = World::new();
+        world.pod(
+            json!({ "metadata": { "labels": { "app": app } }, "spec": { "containers": [{ "name": "istio-proxy" }] } }),
+        );
+        assert_eq!(world.index.pods().next().unwrap().has_proxy, has_proxy);
     }
 }

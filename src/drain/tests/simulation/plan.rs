@@ -20,6 +20,8 @@ pub const MAX_DRAIN: Duration = Duration::from_secs(240);
 #[derive(Debug)]
 pub struct Plan {
     pub setup: Setup,
+    /// The mesh's pods are in ambient mode. Their hooks go by sockets, and so miss a silent stream.
+    pub is_ambient: bool,
     pub ids: Ids,
     pub replicas: usize,
     pub has_cache: bool,
@@ -62,8 +64,10 @@ pub enum Sabotage {
 impl Plan {
     pub fn draw(seed: u64, random: &mut StdRng) -> Self {
         let share = random.random_range(0.0..0.6);
+        let setup = *[Setup::Mesh, Setup::File].choose(random).unwrap();
         Self {
-            setup: *[Setup::Mesh, Setup::File].choose(random).unwrap(),
+            setup,
+            is_ambient: setup == Setup::Mesh && seed.is_multiple_of(2),
             ids: *[Ids::Minted, Ids::Rotating, Ids::Chosen].choose(random).unwrap(),
             replicas: *[1, 2, 2, 2, 3].choose(random).unwrap(),
             has_cache: random.random_bool(0.8),

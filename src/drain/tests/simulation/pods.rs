@@ -7,10 +7,11 @@ use rand::RngExt;
 use rand::seq::IteratorRandom;
 
 use super::Sim;
-use super::plan::{MAX_DRAIN, Sabotage, Setup};
+use super::plan::{MAX_DRAIN, Plan, Sabotage, Setup};
 use crate::drain::fleet::Fleet;
-use crate::drain::model::{Deletion, Membership, Name, PodSpec, Report};
+use crate::drain::model::{Deletion, Hook, Membership, Name, PodSpec, Report};
 use crate::drain::tests::{HOOK, chat, pod};
+use crate::drain::tunnels::Tunnel;
 use crate::session::id::PodUid;
 use crate::session::time::Time;
 
@@ -39,14 +40,14 @@ impl Pod {
         setup == Setup::Mesh || self.deleted.is_none()
     }
 
-    fn spec(&self, number: u32, setup: Setup) -> PodSpec {
+    fn spec(&self, number: u32, plan: &Plan) -> PodSpec {
         let membership = Membership { addresses: [(80, address(number))].into(), ..Membership::default() };
-        let (is_mesh, kill_at) = (setup == Setup::Mesh, self.deleted.map(|at| at + MAX_DRAIN + HOOK.own_grace()));
+        let (is_mesh, kill_at) = (plan.setup == Setup::Mesh, self.deleted.map(|at| at + MAX_DRAIN + HOOK.own_grace()));
         PodSpec {
             uid: uid(number),
             name: Name::new("shop", format!("chat-{number}")),
             started: is_mesh.then_some(self.created),
-            hook: is_mesh.then_some(HOOK),
+            hook: is_mesh.then_some(Hook { sidecar: !plan.is_ambient, ..HOOK }),
             deletion: kill_at.filter(|_| is_mesh).map(|kill_at| Deletion { kill_at }),
             services: [(chat(), membership)].into(),
             ..pod(0)
@@ -54,11 +55,14 @@ impl Pod {
     }
 }
 
-fn show(fleet: &mut Fleet, number: u32, pod: Option<&Pod>, setup: Setup, now: Time) {
-    match (setup, pod) {
+fn show(fleet: &mut Fleet, number: u32, pod: Option<&Pod>, plan: &Plan, now: Time) {
+    if plan.is_ambient {
+        fleet.set_tunnel(&uid(number), Tunnel::Required);
+    }
+    match (plan.setup, pod) {
         (Setup::Mesh, None) => fleet.remove_pod(&uid(number), now),
         (Setup::File, None | Some(Pod { deleted: Some(_), .. })) => fleet.withdraw_pod(&uid(number), now),
-        (_, Some(pod)) => fleet.apply_pod(pod.spec(number, setup), now),
+        (_, Some(pod)) => fleet.apply_pod(pod.spec(number, plan), now),
     }
 }
 
@@ -105,12 +109,12 @@ impl Sim {
             // A pod that the store lacks has been serving unseen.
             for (number, pod) in self.pods.iter().filter(|(number, _)| !loaded.contains(number)) {
                 if self.plan.setup == Setup::Mesh {
-                    fleet.apply_pod(PodSpec { deletion: None, ..pod.spec(*number, Setup::Mesh) }, now);
+                    fleet.apply_pod(PodSpec { deletion: None, ..pod.spec(*number, &self.plan) }, now);
                     fleet.mark_unseen(&uid(*number), now);
                 }
             }
             for number in loaded.iter().chain(self.pods.keys()) {
-                show(fleet, *number, self.pods.get(number), self.plan.setup, now);
+                show(fleet, *number, self.pods.get(number), &self.plan, now);
             }
         });
     }
@@ -118,7 +122,7 @@ impl Sim {
     pub(super) fn show_pods(&mut self) {
         for replica in self.replicas.values_mut().filter(|replica| !replica.is_paused && !replica.has_lagging_watch) {
             for number in std::mem::take(&mut replica.unshown) {
-                replica.keeper.update(|fleet, now| show(fleet, number, self.pods.get(&number), self.plan.setup, now));
+                replica.keeper.update(|fleet, now| show(fleet, number, self.pods.get(&number), &self.plan, now));
                 replica
                     .shown
                     .extend(self.pods.get(&number).filter(|pod| pod.is_listed(self.plan.setup)).map(|_| number));
@@ -134,7 +138,8 @@ impl Sim {
             if self.plan.sabotage == Some(Sabotage::ReleaseAtOnce) {
                 replica.keeper.update(|fleet, now| fleet.release_now(&uid(*number), now)).unwrap();
             } else if self.plan.setup == Setup::Mesh && self.random.random_bool(0.5) {
-                let in_flight = self.requests.iter().filter(|request| request.in_flight_on() == Some(*number)).count();
+                let seen = self.requests.iter().filter(|request| !(self.plan.is_ambient && request.is_streaming()));
+                let in_flight = seen.filter(|request| request.in_flight_on() == Some(*number)).count();
                 let report = Report { in_flight: in_flight as u32, ..Report::default() };
                 replica.keeper.update(|fleet, now| fleet.report(&uid(*number), report, now));
             }

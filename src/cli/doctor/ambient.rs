@@ -1,0 +1,140 @@
+//! Where ztunnel runs: which of a Service's callers are pinned, and what its waypoint and its pods lack.
+
+use k8s_openapi::api::core::v1 as core;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Severity::{Error, Note, Warning};
+use super::groups::group_of;
+use super::survey::{Survey, containers, has_proxy, items, name_of, settings_of};
+use super::{Check, Findings, some_of};
+use crate::cluster::istio::ambient::{AMBIENT_ANNOTATION, TUNNEL_LABEL};
+use crate::cluster::istio::waypoints::{DEFAULT_NAME, STUB};
+use crate::cluster::service::ServiceInfo;
+use crate::drain::model::Name;
+use crate::server::proto::Service;
+use crate::session::settings::parse_bool;
+
+const SEVERAL_NETWORKS: &str = "AMBIENT_ENABLE_MULTI_NETWORK";
+
+pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
+    let has_ambient_pods: bool = survey.pods_of(service).any(is_ambient);
+    let Some(info) = info_of(survey, service).filter(|it| !it.headless && (has_ambient_pods || survey.has_ztunnel()))
+    else {
+        return;
+    };
+    let object: String = format!("Service {}", info.name);
+    match info.waypoint() {
+        Some(waypoint) => with_waypoint(survey, &info, &waypoint, findings),
+        None => without_waypoint(survey, service, findings),
+    }
+    let is_closed = |pod: &&Value| has_proxy(pod) && pod["metadata"]["labels"][TUNNEL_LABEL.0] != TUNNEL_LABEL.1;
+    let closed: Vec<String> = survey.pods_of(service).filter(is_closed).map(|pod| name_of(pod).name).collect();
+    if !closed.is_empty() {
+        let severity = match (info.has_waypoint(), has_ambient_pods) {
+            (true, _) => Error,
+            (false, true) => Warning,
+            (false, false) => Note,
+        };
+        let problem: String = format!(
+            "The sidecars of {} do not accept HBONE, so a waypoint cannot reach them or their sessions",
+            some_of(closed)
+        );
+        let fix: &str = "set ISTIO_META_ENABLE_HBONE=true in the mesh's proxyMetadata, as Istio's ambient profile does, and \
+                         restart those pods before the Service gets a waypoint";
+        findings.add(severity, Check::NoTunnel, &object, &problem, fix);
+    }
+    standing_entries(survey, service, findings);
+}
+
+fn without_waypoint(survey: &Survey, service: &Service, findings: &mut Findings) {
+    // A Service is most likely called from its own namespace.
+    let is_at_risk: bool =
+        survey.in_namespace("pods", &service.namespace).any(is_ambient) && !settings_of(service).carriers.is_empty();
+    let problem: &str = "Callers with a sidecar, and gateways, are pinned. Callers in ambient mode are only held: it has no \
+                         waypoint, so ztunnel picks a pod for each connection";
+    let fix: String = format!("before callers move to ambient mode, run: {}", add_waypoint(service));
+    let object: String = format!("Service {}", Name::new(&service.namespace, &service.name));
+    findings.add(if is_at_risk { Warning } else { Note }, Check::NoWaypoint, &object, problem, &fix);
+}
+
+fn with_waypoint(survey: &Survey, service: &ServiceInfo, waypoint: &Name, findings: &mut Findings) {
+    let object: String = format!("Service {}", service.name);
+    let through: &str = if service.ingress_uses_waypoint() { "Gateways and callers" } else { "Callers" };
+    let direct: &str = if service.ingress_uses_waypoint() {
+        "Callers with a sidecar"
+    } else {
+        "Callers with a sidecar, and gateways,"
+    };
+    match why_unpinned(survey, waypoint) {
+        Some((check, why, fix)) => {
+            let problem: String =
+                format!("{direct} are pinned. {through} in ambient mode are only held: the waypoint {waypoint} {why}");
+            findings.add(Error, check, &object, &problem, &fix);
+        }
+        None => {
+            let account: String =
+                format!("{direct} are pinned. {through} in ambient mode are pinned by the waypoint {waypoint}");
+            findings.add(Note, Check::IstioMode, &object, &account, "none is needed");
+        }
+    }
+}
+
+/// The check, the cause and the fix.
+fn why_unpinned(survey: &Survey, waypoint: &Name) -> Option<(Check, &'static str, String)> {
+    let homes: Vec<&str> = survey.filter_namespaces();
+    let Some(home) = [survey.root_namespace(), &waypoint.namespace].into_iter().find(|it| homes.contains(it)) else {
+        let fix: String = format!("add {} to the chart's istio.namespaces", waypoint.namespace);
+        return Some((Check::NeverAsks, "is outside istio.namespaces", fix));
+    };
+    let is_on = |it: &Value| it["name"] == SEVERAL_NETWORKS && it["value"].as_str().map(parse_bool) == Some(Ok(true));
+    if survey.find("envoyfilters", &Name::new(home, STUB)).is_none() && !survey.unread.contains_key("envoyfilters") {
+        let fix: &str = "set the chart's istio.ambient=true, which cuts the long streams through waypoints once";
+        Some((Check::NoFilters, "lacks drainkeeper's filters, which an upgrade does not add", fix.into()))
+    } else if survey.istiods().flat_map(containers).flat_map(|it| items(&it["env"])).any(is_on) {
+        let fix: String =
+            format!("call it through a gateway or a sidecar, or remove {SEVERAL_NETWORKS} from istiod's env");
+        Some((Check::IstioMode, "cannot be redirected in a mesh of several networks", fix))
+    } else {
+        None
+    }
+}
+
+/// Sidecars and gateways follow a session to another subset or Service only by entries that are always there.
+fn standing_entries(survey: &Survey, service: &Service, findings: &mut Findings) {
+    let group: Vec<&Service> = group_of(survey, service).collect();
+    if group.len() < 2 && !settings_of(service).across_subsets {
+        return;
+    }
+    let lacking = group.iter().find(|it| info_of(survey, it).is_some_and(|info| !info.has_waypoint()));
+    let (why, fix): (String, String) = match lacking {
+        _ if group.len() > 1 && survey.pods_of(service).any(has_proxy) => (
+            "its pods have sidecars".into(),
+            "release with a rolling update, or move its pods to ambient mode behind a waypoint".into(),
+        ),
+        Some(lacking) => (format!("{} has no waypoint", lacking.name), add_waypoint(lacking)),
+        None => return,
+    };
+    let problem: String = format!(
+        "ztunnel runs in this cluster and {why}, so its pods get no WorkloadEntries. A session breaks when a sidecar's or a \
+         gateway's route sends it to another subset, or another Service of its group"
+    );
+    let object: String = format!("Service {}", Name::new(&service.namespace, &service.name));
+    findings.add(Error, Check::GroupUnreachable, &object, &problem, &fix);
+}
+
+fn add_waypoint(Service { namespace, name, .. }: &Service) -> String {
+    format!(
+        "istioctl waypoint apply -n {namespace} --wait && kubectl -n {namespace} label service {name} \
+         istio.io/use-waypoint={DEFAULT_NAME}"
+    )
+}
+
+fn info_of(survey: &Survey, service: &Service) -> Option<ServiceInfo> {
+    let found: &Value = survey.find("services", &Name::new(&service.namespace, &service.name))?;
+    core::Service::deserialize(found).ok().as_ref().map(ServiceInfo::from)
+}
+
+fn is_ambient(pod: &Value) -> bool {
+    pod["metadata"]["annotations"][AMBIENT_ANNOTATION] == "enabled"
+}

@@ -1,0 +1,55 @@
+//! What doctor says of a Service's callers where ztunnel runs.
+
+use serde_json::json;
+
+use super::{Survey, found, object, pod};
+
+pub fn beside_ztunnel(survey: &mut Survey) {
+    let ztunnel = pod("istio-system", "ztunnel", json!({ "app": "ztunnel" }), "a", json!({}));
+    survey.objects.entry("pods").or_default().push(ztunnel);
+}
+
+pub fn in_ambient_mode(survey: &mut Survey) {
+    let metadata = json!({ "annotations": { "ambient.istio.io/redirection": "enabled" } });
+    survey.patch("pods", 0, json!({ "metadata": metadata, "spec": { "containers": [{ "name": "app" }] } }));
+}
+
+fn bind(survey: &mut Survey, message: &str) {
+    let condition = json!({
+        "type": "istio.io/WaypointBound",
+        "status": "True",
+        "reason": "WaypointAccepted",
+        "lastTransitionTime": "2027-01-15T08:00:00Z",
+        "message": format!("Successfully attached to waypoint {message}"),
+    });
+    survey.patch("services", 0, json!({ "status": { "conditions": [condition] } }));
+}
+
+pub fn bind_waypoint(survey: &mut Survey) {
+    bind(survey, "shop/waypoint");
+}
+
+pub fn add_waypoint_stub(survey: &mut Survey) {
+    let stub = object("istio-system", "drainkeeper-ambient-stub", json!({}));
+    survey.objects.entry("envoyfilters").or_default().push(stub);
+}
+
+#[test]
+fn each_service_has_an_account_of_its_callers() {
+    let with = |changes: &[fn(&mut Survey)]| found(|survey| changes.iter().for_each(|change| change(survey)));
+    let through_it = |it: &mut Survey| bind(it, "edge/front. Ingress traffic will traverse the waypoint");
+    let several_networks = |it: &mut Survey| {
+        let env = json!([{ "name": "AMBIENT_ENABLE_MULTI_NETWORK", "value": "true" }]);
+        it.patch("pods", 3, json!({ "spec": { "containers": [{ "image": "pilot:1.30.0", "env": env }] } }));
+    };
+    let across_subsets = |it: &mut Survey| drop(it.services[0].settings.insert("across-subsets".into(), "true".into()));
+    let accounts = [
+        with(&[beside_ztunnel]),
+        with(&[in_ambient_mode, across_subsets]),
+        with(&[in_ambient_mode, across_subsets, bind_waypoint, add_waypoint_stub]),
+        with(&[in_ambient_mode, through_it, add_waypoint_stub]),
+        with(&[in_ambient_mode, through_it, |it| it.limit_to(&["shop"])]),
+        with(&[in_ambient_mode, bind_waypoint, add_waypoint_stub, several_networks]),
+    ];
+    insta::assert_snapshot!(accounts.join("\n\n"));
+}
