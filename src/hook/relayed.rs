@@ -29,23 +29,38 @@ const ESTABLISHED: u8 = 1;
 const SYN_SENT: u8 = 2;
 const LISTEN: u8 = 10;
 
+/// How a try showed that the port is open.
+#[derive(PartialEq)]
+enum Sign {
+    Sure,
+    /// A proxy that was slow to refuse looks the same, as ztunnel is while it fetches the pod's certificate.
+    HungUp,
+}
+
 pub async fn reach(host: &str, port: u16) -> anyhow::Result<()> {
+    if try_once(host, port).await? == Sign::HungUp {
+        try_once(host, port).await?;
+    }
+    Ok(())
+}
+
+async fn try_once(host: &str, port: u16) -> anyhow::Result<Sign> {
     let before = sockets();
     let mut stream = connect(host, port).await?;
     let (ours, target) = (stream.local_addr()?, stream.peer_addr()?);
     if !sockets().iter().any(|socket| socket.remote == ours && socket.local != target) {
-        return Ok(());
+        return Ok(Sign::Sure);
     }
     let (start, mut watch, mut reply) = (Instant::now(), Watch::default(), [0; 2048]);
     loop {
         match timeout(POLL, stream.read(&mut reply)).await {
-            Ok(Ok(read @ 1..)) => return watch.replied(&String::from_utf8_lossy(&reply[..read])),
-            Ok(_) => return watch.closed(start.elapsed()),
+            Ok(Ok(read @ 1..)) => return watch.replied(&String::from_utf8_lossy(&reply[..read])).map(|()| Sign::Sure),
+            Ok(_) => return watch.closed(start.elapsed()).map(|()| Sign::HungUp),
             Err(_) => {}
         }
         match watch.step(onward(&before, &sockets(), ours), start.elapsed()) {
             Step::Wait => {}
-            Step::Reached => return Ok(()),
+            Step::Reached => return Ok(Sign::Sure),
             Step::Prod => {
                 let request = format!("OPTIONS / HTTP/1.1\r\nhost: {}\r\n\r\n", authority(host, port));
                 stream.write_all(request.as_bytes()).await?;
