@@ -130,7 +130,7 @@ fn add_waypoint(Service { namespace, name, .. }: &Service) -> String {
     )
 }
 
-fn info_of(survey: &Survey, service: &Service) -> Option<ServiceInfo> {
+pub fn info_of(survey: &Survey, service: &Service) -> Option<ServiceInfo> {
     let found: &Value = survey.find("services", &Name::new(&service.namespace, &service.name))?;
     core::Service::deserialize(found).ok().as_ref().map(ServiceInfo::from)
 }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::Severity::Error;
 use super::proxy_admin::{CalledService, ProxyState};
-use super::survey::{Survey, items, text};
-use super::{Check, Findings, some_of};
+use super::survey::{Survey, containers, items, text};
+use super::{Check, Findings, ambient, some_of};
+use crate::cluster::inject::PROXY;
 use crate::cluster::istio::filters::OPT_IN;
 use crate::cluster::istio::full_host;
 use crate::drain::model::Name;
@@ -25,7 +26,9 @@ enum Cause<'a> {
 pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
     let name = Name::new(&service.namespace, &service.name);
     let mut callers: BTreeMap<Cause<'_>, Vec<&Name>> = BTreeMap::new();
-    for (pod, proxy) in survey.proxies.iter().filter_map(|(pod, state)| Some((pod, state.as_ref().ok()?))) {
+    let skips_gateways: bool = ambient::info_of(survey, service).is_some_and(|info| info.ingress_uses_waypoint());
+    let proxies = survey.proxies.iter().filter_map(|(pod, state)| Some((pod, state.as_ref().ok()?)));
+    for (pod, proxy) in proxies.filter(|(pod, _)| !(skips_gateways && is_gateway(survey, pod))) {
         let cause = proxy.calls.get(&name).and_then(|called| cause(survey, &name, pod, proxy, called));
         cause.into_iter().for_each(|cause| callers.entry(cause).or_default().push(pod));
     }
@@ -59,6 +62,10 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
             format!("The proxies of {} call it, and their sessions are not kept: {why}", some_of(pods));
         findings.add(Error, check, &format!("Service {name}"), &problem, &fix);
     }
+}
+
+fn is_gateway(survey: &Survey, pod: &Name) -> bool {
+    survey.find("pods", pod).into_iter().flat_map(containers).any(|it| it["name"] == PROXY && it["args"][1] == "router")
 }
 
 fn cause<'a>(

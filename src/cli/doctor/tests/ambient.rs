@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use super::super::proxy_admin::{CalledService, ProxyState};
 use super::{Survey, found, object, pod};
 
 pub fn beside_ztunnel(survey: &mut Survey) {
@@ -52,4 +53,27 @@ fn each_service_has_an_account_of_its_callers() {
         with(&[in_ambient_mode, bind_waypoint, add_waypoint_stub, several_networks]),
     ];
     insta::assert_snapshot!(accounts.join("\n\n"));
+}
+
+#[test]
+fn a_gateway_that_sends_through_the_waypoint_needs_no_settings() {
+    let is_faulted = |role: &str, message: &str| {
+        let findings: String = found(|it| {
+            bind(it, message);
+            it.patch(
+                "pods",
+                0,
+                json!({ "spec": { "containers": [{ "name": "istio-proxy", "args": ["proxy", role] }] } }),
+            );
+            let called = CalledService { settings: [String::new()].into(), ..CalledService::default() };
+            let calls = [("shop/chat".into(), called)].into();
+            it.proxies
+                .insert("shop/chat-0".into(), Ok(ProxyState { calls, has_filters: true, reaches_coordinator: true }));
+        });
+        findings.contains("config-rejected")
+    };
+    let through_it = "shop/waypoint. Ingress traffic will traverse the waypoint";
+    let faulted =
+        [is_faulted("router", through_it), is_faulted("sidecar", through_it), is_faulted("router", "shop/waypoint")];
+    assert_eq!(faulted, [false, true, true]);
 }
