@@ -94,7 +94,8 @@ fn a_use_in_a_drain_counts_although_a_lease_had_promised_a_later_one() {
 
 #[test]
 fn whatever_changes_a_sessions_route_or_hold_voids_its_lease() {
-    let changes: [(&str, fn(&mut World)); 9] = [
+    type Change = fn(&mut World);
+    let changes: [(&str, Change); 9] = [
         ("its end", |world| world.call(&[("sid", "a"), (":method", "DELETE")], 1, OK)),
         ("a drain that was cancelled", |world| {
             world.fleet.start_drain(&uid(1), world.now);

@@ -9,6 +9,7 @@ use super::pods::uid;
 use crate::drain::faults::FaultKind;
 use crate::drain::tests::chat;
 use crate::session::id::SessionId;
+use crate::session::table::State;
 use crate::session::time::Time;
 
 const TIME_TO_AGREE: Duration = Duration::from_secs(15);
@@ -16,6 +17,16 @@ const TIME_TO_AGREE: Duration = Duration::from_secs(15);
 const TIME_TO_HEAL: Duration = Duration::from_secs(420);
 
 impl Sim {
+    /// Nothing can show that an ambient pod's stream has closed once no replica follows it, so it holds until the deadline.
+    fn may_have_silent_stream(&self, pod: u32) -> bool {
+        let is_marked = |replica: &super::Replica| {
+            replica.keeper.read(|fleet, _| {
+                fleet.service(&chat()).is_some_and(|service| service.table.count_in(&uid(pod), &[State::Streaming]) > 0)
+            })
+        };
+        self.plan.is_ambient && self.replicas.values().any(is_marked)
+    }
+
     pub(super) fn check_healing(&mut self) {
         self.record(None, "the faults are over".into());
         self.repairs.iter_mut().for_each(|(at, _)| *at = Time(0));
@@ -32,7 +43,8 @@ impl Sim {
         while let Some(unhealed) = self.unhealed().filter(|_| self.violation.is_none()) {
             self.requests.iter_mut().for_each(|request| request.close_stream());
             self.run_for(Duration::from_secs(2), |_| {});
-            let lingering = old.iter().find(|number| self.pods.contains_key(number));
+            let lingering =
+                old.iter().find(|number| self.pods.contains_key(number) && !self.may_have_silent_stream(**number));
             if let Some(number) = lingering.filter(|_| self.now > began + (IDLE + MAX_DRAIN) / 2 + 2 * self.plan.skew) {
                 let holds = |replica: &super::Replica| {
                     replica.keeper.read(|fleet, now| fleet.drain_status(&uid(*number), now).map(|drain| drain.holds))
