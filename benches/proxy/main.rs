@@ -11,7 +11,7 @@ mod turns;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// What runs when no part is named. `mesh` needs a cluster.
+/// What runs when no part is named. `mesh` and `waypoint` need a cluster.
 const PARTS: [&str; 7] = ["pace", "busy", "new", "grpc", "cookie", "million", "check-ins"];
 
 fn setting(name: &str, default: usize) -> usize {
@@ -29,7 +29,8 @@ async fn run(part: &str) {
         "million" => crowds::a_million_sessions(&backends).await,
         "check-ins" => crowds::check_ins().await,
         "mesh" => mesh::from_a_sidecar().await,
-        _ => panic!("there is no part {part:?}; name mesh or some of {PARTS:?}"),
+        "waypoint" => mesh::at_a_waypoint().await,
+        _ => panic!("there is no part {part:?}; name mesh, waypoint or some of {PARTS:?}"),
     }
 }
 

@@ -12,43 +12,82 @@ use crate::pace;
 use crate::turns::{Clients, take_turns};
 
 const SESSIONS: usize = 5000;
-const SIDES: [(&str, &str, &str); 2] =
-    [("Without the label", "bench-plain", ""), ("With the label", "bench-held", "drainkeeper.io/long-drain: \"true\"")];
+/// Each request also passes ztunnel twice, on the same cores.
+const SESSIONS_AT_A_WAYPOINT: usize = 1500;
+const LABEL: &str = "drainkeeper.io/long-drain: \"true\"";
 
-/// The CPU of a side is that of its caller's sidecar and, with the label, of the replicas and Valkey.
+/// A row's name, its namespace, and its Service's labels. The last of a table has drainkeeper's.
+type Side = (&'static str, &'static str, &'static str);
+
 pub async fn from_a_sidecar() {
-    let mut meters = Vec::new();
-    for (_, namespace, labels) in SIDES {
-        let manifest = tempfile::NamedTempFile::new().unwrap();
-        let text = include_str!("mesh.yaml").replace("$NAMESPACE", namespace).replace("$LABELS", labels);
-        std::fs::write(&manifest, text).unwrap();
-        kubectl(&format!("apply -f {}", manifest.path().display()));
-        kubectl(&format!("rollout status -n {namespace} deployment --timeout 3m"));
-        meters.push(Meter { proxy: processes(namespace, "app=caller", "envoy"), ..Meter::default() });
-    }
-    for (component, program) in [("coordinator", "drainkeeper"), ("valkey", "valkey-server")] {
-        meters[1].behind.extend(processes("drainkeeper", &format!("app.kubernetes.io/component={component}"), program));
-    }
-    meters[1].replicas = addresses("drainkeeper", "app.kubernetes.io/component=coordinator", 9090);
-    // For istiod to push the filters.
-    tokio::time::sleep(Duration::from_secs(15)).await;
-
-    let (names, sides) = (SIDES.map(|(name, ..)| name), SIDES.iter().zip(&meters));
-    let at_a_pace = async |((_, namespace, _), meter): (&(&str, &str, &str), &Meter)| {
-        pace::measure(meter, &mut connect(namespace, pace::CONNECTIONS).await, SESSIONS).await
-    };
-    let measured = join_all(sides.clone().map(at_a_pace)).await;
-    assert!(meters[1].metric("sessions_live").await >= SESSIONS as f64, "the labelled Service was not pinned");
-    print("In the mesh, at a person's pace", names, &measured);
+    let sides = [("Without the label", "bench-plain", ""), ("With the label", "bench-held", LABEL)];
+    sides.iter().for_each(|side| deploy(side, "istio-injection: enabled"));
+    let meters = meters(&sides, "app=caller").await;
+    at_a_persons_pace("From a sidecar", &sides, &meters, SESSIONS).await;
 
     let mut clients = Vec::new();
-    for ((_, namespace, _), meter) in sides {
+    for ((_, namespace, _), meter) in sides.iter().zip(&meters) {
         let mut connections = connect(namespace, crate::load::CONNECTIONS).await;
         let sessions = open_sessions(&mut connections, 100).await;
         clients.push(Clients::new(meter, connections, sessions));
     }
     let measured = take_turns(&mut clients, async |connection, session| connection.call("/use", session).await).await;
-    print("In the mesh, busy sessions", names, &measured);
+    print("From a sidecar, busy sessions", sides.map(|(name, ..)| name), &measured);
+}
+
+/// Every Service of a waypoint passes our filters, so the first row's waypoint is left out of `istio.namespaces`.
+pub async fn at_a_waypoint() {
+    let sides = [
+        ("Without drainkeeper", "bench-bare", ""),
+        ("Without the label", "bench-plain", ""),
+        ("With the label", "bench-held", LABEL),
+    ];
+    for side in &sides {
+        deploy(side, "istio.io/dataplane-mode: ambient, istio.io/use-waypoint: waypoint");
+        run(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/lab/minimesh"), &format!("waypoint {}", side.1));
+    }
+    let chart = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/helm/drainkeeper");
+    let flags = "--reuse-values --force-conflicts --wait --set istio.namespaces={bench-plain,bench-held}";
+    run("helm", &format!("upgrade drainkeeper {chart} -n drainkeeper {flags}"));
+    // For the old replicas to go.
+    tokio::time::sleep(Duration::from_secs(15)).await;
+    let meters = meters(&sides, "gateway.istio.io/managed").await;
+    at_a_persons_pace("At a waypoint", &sides, &meters, SESSIONS_AT_A_WAYPOINT).await;
+}
+
+fn deploy((_, namespace, labels): &Side, mode: &str) {
+    let manifest = tempfile::NamedTempFile::new().unwrap();
+    let text = include_str!("mesh.yaml").replace("$NAMESPACE", namespace).replace("$LABELS", labels);
+    std::fs::write(&manifest, text.replace("$MODE", mode)).unwrap();
+    kubectl(&format!("apply -f {}", manifest.path().display()));
+    kubectl(&format!("rollout status -n {namespace} deployment --timeout 3m"));
+}
+
+/// The CPU of a side is that of the Envoy in its pod `proxy` and, with the label, of the replicas and Valkey.
+async fn meters(sides: &[Side], proxy: &str) -> Vec<Meter> {
+    let meter = |(_, namespace, _): &Side| Meter { proxy: processes(namespace, proxy, "envoy"), ..Meter::default() };
+    let (mut meters, held): (Vec<Meter>, usize) = (sides.iter().map(meter).collect(), sides.len() - 1);
+    for (component, program) in [("coordinator", "drainkeeper"), ("valkey", "valkey-server")] {
+        meters[held].behind.extend(processes(
+            "drainkeeper",
+            &format!("app.kubernetes.io/component={component}"),
+            program,
+        ));
+    }
+    meters[held].replicas = addresses("drainkeeper", "app.kubernetes.io/component=coordinator", 9090);
+    // For istiod to push the filters.
+    tokio::time::sleep(Duration::from_secs(15)).await;
+    meters
+}
+
+async fn at_a_persons_pace(title: &str, sides: &[Side], meters: &[Meter], sessions: usize) {
+    let run = async |((_, namespace, _), meter): (&Side, &Meter)| {
+        pace::measure(meter, &mut connect(namespace, pace::CONNECTIONS).await, sessions).await
+    };
+    let measured = join_all(sides.iter().zip(meters).map(run)).await;
+    let live = meters[meters.len() - 1].metric("sessions_live").await;
+    assert!(live >= sessions as f64, "the labelled Service was not pinned");
+    print(&format!("{title}, at a person's pace"), sides.iter().map(|(name, ..)| *name), &measured);
 }
 
 /// Through the caller's relay, which connects to the address on its first line.
@@ -62,8 +101,12 @@ async fn connect(namespace: &str, count: usize) -> Vec<Connection> {
 }
 
 fn kubectl(line: &str) -> String {
-    let output = Command::new("kubectl").args(line.split(' ')).output().expect("kubectl; run scripts/bench mesh");
-    assert!(output.status.success(), "kubectl {line}: {}", String::from_utf8_lossy(&output.stderr));
+    run("kubectl", line)
+}
+
+fn run(program: &str, line: &str) -> String {
+    let output = Command::new(program).args(line.split(' ')).output().expect("the lab's tools; run scripts/bench mesh");
+    assert!(output.status.success(), "{program} {line}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }
 

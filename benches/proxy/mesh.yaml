@@ -1,7 +1,7 @@
-# One application and its caller. mesh.rs makes this twice, with and without the label.
+# One application and its caller. mesh.rs makes this once for each row.
 apiVersion: v1
 kind: Namespace
-metadata: { name: $NAMESPACE, labels: { istio-injection: enabled } }
+metadata: { name: $NAMESPACE, labels: { $MODE } }
 ---
 apiVersion: v1
 kind: Service
@@ -35,3 +35,15 @@ spec:
   template:
     metadata: { labels: { app: caller }, annotations: { traffic.sidecar.istio.io/excludeInboundPorts: "7000" } }
     spec: { containers: [{ name: relay, image: "test-app:1", args: [relay] }] }
+---
+# In ambient mode, this lets the benchmark reach the relay from outside the mesh.
+apiVersion: security.istio.io/v1
+kind: PeerAuthentication
+metadata: { name: caller, namespace: $NAMESPACE }
+spec: { selector: { matchLabels: { app: caller } }, mtls: { mode: PERMISSIVE } }
+---
+# Through Istio 1.30, a waypoint hashes only on a route.
+apiVersion: networking.istio.io/v1
+kind: VirtualService
+metadata: { name: chat, namespace: $NAMESPACE }
+spec: { hosts: [chat], http: [{ route: [{ destination: { host: chat } }] }] }
