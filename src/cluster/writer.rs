@@ -165,14 +165,16 @@ impl Writer {
             }
             let objects: BTreeMap<_, _> =
                 wanted.objects.into_iter().map(|object| ((object.kind, object.name.clone()), object)).collect();
-            // A write that fails in one namespace must not stop the writes to the others.
+            // A write that fails in one namespace must not stop the writes to the others, nor the waypoints' filters the
+            // sidecars'.
             let (mut refused, mut outcome) = (BTreeSet::new(), Ok(()));
             for (key, object) in &objects {
-                if written.get(key) != Some(&object.body) && !refused.contains(&key.1.namespace) {
+                let series = (&key.1.namespace, key.0 == Kind::EnvoyFilter && waypoints::is_theirs(&key.1));
+                if written.get(key) != Some(&object.body) && !refused.contains(&series) {
                     match object.apply(&self.client).await {
                         Ok(()) => drop(written.insert(key.clone(), object.body.clone())),
                         Err(error) => {
-                            refused.insert(&key.1.namespace);
+                            refused.insert(series);
                             outcome = Err(error).with_context(|| format!("{:?} {}", key.0, key.1));
                         }
                     }

@@ -7,6 +7,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
 use super::chain::OWNER_HEADER;
+use super::ext_proc::Proxies;
+use crate::drain::tunnels::Tunnel;
 use crate::session::message::Headers;
 
 /// Starts the address of a host that Istio reaches through its tunnel. A pin to the bare address would be ignored.
@@ -22,6 +24,12 @@ impl Host {
     pub fn parse(text: &str) -> Option<Self> {
         let inner = text.strip_prefix(TUNNEL);
         Some(Self { address: inner.unwrap_or(text).parse().ok()?, is_tunnelled: inner.is_some() })
+    }
+
+    /// A pod's address as such a proxy has it. `None` if the proxy cannot reach the pod.
+    pub fn for_proxy(address: SocketAddr, tunnel: Tunnel, proxies: Proxies, is_waypoint: bool) -> Option<Self> {
+        let is_tunnelled = is_waypoint || (proxies == Proxies::Mesh && tunnel == Tunnel::Required);
+        (!is_waypoint || tunnel != Tunnel::Refused).then_some(Self { address, is_tunnelled })
     }
 
     /// The owner that a request's [`OWNER_HEADER`] names.
@@ -50,6 +58,17 @@ impl fmt::Display for Host {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_istios_proxies_name_a_pod_by_its_tunnel() {
+        let tunnelled = |proxies, is_waypoint| {
+            let host = |tunnel| Host::for_proxy(([10, 0, 0, 1], 80).into(), tunnel, proxies, is_waypoint);
+            [Tunnel::Refused, Tunnel::Accepted, Tunnel::Required].map(|tunnel| Some(host(tunnel)?.is_tunnelled))
+        };
+        assert_eq!(tunnelled(Proxies::Plain, false), [Some(false); 3]);
+        assert_eq!(tunnelled(Proxies::Mesh, false), [Some(false), Some(false), Some(true)]);
+        assert_eq!(tunnelled(Proxies::Mesh, true), [None, Some(true), Some(true)]);
+    }
 
     #[test]
     fn a_host_is_named_as_the_proxy_spelt_it() {

@@ -39,6 +39,10 @@ pub(crate) fn filters(
     mesh.namespaces.iter().filter(is_wanted).flat_map(in_namespace).collect()
 }
 
+pub(crate) fn is_theirs(filter: &Name) -> bool {
+    [BODIES, STUB].contains(&filter.name.as_str())
+}
+
 /// A whole class can be the target only in the root namespace. A filter with no target would reach the sidecars.
 fn targets(index: &Index, namespace: &str) -> Vec<Value> {
     let target = |kind: &str, name: &str| json!({ "group": "gateway.networking.k8s.io", "kind": kind, "name": name });

@@ -161,9 +161,9 @@ impl Evidence<'_> {
 
     /// Whether a source that sees every stream, also one that no replica follows, says that the pod has none.
     pub fn shows_no_stream(&self, now: Time) -> bool {
-        let has_report = !self.is_ambient && self.report.is_some_and(|(at, _)| now < at + HOOK_REPORT_TTL);
+        let has_report = self.report.is_some_and(|(at, _)| now < at + HOOK_REPORT_TTL);
         let is_known = (has_report || self.has_load_reports) && now >= self.settled_at && self.peers.all_confirmed;
-        is_known && self.in_flight() == 0
+        is_known && !self.is_ambient && self.in_flight() == 0
     }
 
     /// This replica's unanswered requests that may be on the pod.

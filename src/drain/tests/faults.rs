@@ -12,6 +12,7 @@ use super::simulation::wire::{Connection, Trouble};
 use super::*;
 use crate::drain::faults::FaultKind;
 use crate::drain::output::Change;
+use crate::drain::tunnels::Tunnel;
 
 const SID: &[(&str, &str)] = &[("sid", "a")];
 const STREAM: &[(&str, &str)] = &[(":status", "200"), ("content-type", "text/event-stream")];
@@ -276,6 +277,22 @@ fn a_stream_stays_on_record_while_its_proxy_looks_for_another_replica() {
     assert_eq!(cluster.released(0, 1), None);
     cluster.wait_and(5, |cluster| report(cluster, 0, 1, 0));
     assert_eq!(cluster.released(0, 1), Some(Reason::SessionsEnded));
+}
+
+#[test]
+fn a_plain_envoys_report_says_nothing_of_a_stream_that_may_pass_a_waypoint() {
+    for (tunnel, released) in [(Tunnel::Refused, Some(Reason::SessionsEnded)), (Tunnel::Required, None)] {
+        let mut cluster = Cluster::new(&[0, 0]);
+        let _stream = cluster.open(1, 1, STREAM);
+        cluster.on(0, |fleet, _| fleet.set_tunnel(&uid(1), tunnel));
+        cluster.wait(3);
+        let mut leaver = cluster.replicas.remove(1);
+        leaver.keeper.queue_farewell();
+        leaver.sync();
+        cluster.withdraw_everywhere(1);
+        cluster.wait_and(100, |cluster| cluster.on(0, |fleet, now| fleet.note_load_report(1, [], now)));
+        assert_eq!(cluster.released(0, 1), released);
+    }
 }
 
 #[test]

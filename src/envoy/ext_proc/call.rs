@@ -201,8 +201,7 @@ impl Call {
     /// The route's pod, as this proxy has it. `None` if the route names none, or one that the proxy cannot reach.
     fn host_for(&self, route: &Route, tunnel: Tunnel) -> Option<Host> {
         let (Route::Pinned(_, address) | Route::Placed(_, address)) = *route else { return None };
-        let host = Host { address, is_tunnelled: self.is_waypoint() || tunnel == Tunnel::Required };
-        Some(host).filter(|_| !self.is_waypoint() || tunnel != Tunnel::Refused)
+        Host::for_proxy(address, tunnel, self.proxies, self.is_waypoint())
     }
 
     fn is_waypoint(&self) -> bool {
