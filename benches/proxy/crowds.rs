@@ -90,7 +90,7 @@ pub async fn check_ins() {
             used.iter().filter(|(of, _)| of == *pod).for_each(|(_, renewal)| body += &format!("{renewal}\n"));
         }
         let request = Request::post("http://drainkeeper/proxy/v2/check-in").body(()).unwrap();
-        worker.send(request, body.into()).await.is_some_and(|(void, _)| void.is_empty())
+        worker.send(request, body.into()).await.is_some_and(|(void, _)| void == b"void\n")
     };
     let measured =
         [every_round(&setup, &mut workers, health_check).await, every_round(&setup, &mut workers, check_in).await];
