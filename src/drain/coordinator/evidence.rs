@@ -12,6 +12,7 @@ use crate::drain::topology::{Pod, Service};
 use crate::session::id::PodUid;
 use crate::session::table::{Lifetimes, State};
 use crate::session::time::Time;
+use crate::timing::TRUST;
 
 impl Coordinator {
     /// `drain` is the pod's own, or else its departure, in which only the services that it has left have a say.
@@ -19,10 +20,12 @@ impl Coordinator {
         let (uid, is_departure) = (&pod.spec().uid, pod.drain().is_none());
         let counts = |name: &Name| !is_departure || drain.services.contains(name);
         let settled_at = self.drains.settled_at(uid, drain, self.policy.settle);
+        // A drain cuts the pod's leases short, as soon as every replica knows of it.
+        let leases_end = if is_departure { Time(u64::MAX) } else { now + TRUST };
         let of_service = |service: &'a Service| ServiceEvidence {
             settings: &service.spec.settings,
             sessions: service.table.count(uid),
-            last_expiry: service.table.last_hold(uid, Lifetimes::of(&service.spec.settings)),
+            last_expiry: service.table.last_hold(uid, Lifetimes::of(&service.spec.settings), leases_end),
             unanswered: self.scopes.unanswered_before(&service.spec.name, settled_at),
         };
         let all_confirmed = if is_departure {

@@ -34,9 +34,7 @@ impl Coordinator {
         let ends_of = |service: &Service| {
             let settings = &service.spec.settings;
             let unknown_sessions = pod.record.unseen_until.map(|gap| gap + settings.idle_timeout());
-            let last_hold = service.table.last_hold(uid, Lifetimes::of(settings));
-            // A drain cuts the leases short.
-            last_hold.map(|end| end.min(now + TRUST + settings.idle_timeout())).max(unknown_sessions)
+            service.table.last_hold(uid, Lifetimes::of(settings), now + TRUST).max(unknown_sessions)
         };
         let earliest_end = services().filter_map(ends_of).fold(now + self.policy.settle, Time::max).min(deadline);
         Some(Preview { sessions, earliest_end, deadline })

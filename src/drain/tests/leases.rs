@@ -72,7 +72,9 @@ fn a_session_is_idle_only_an_idle_timeout_after_its_last_lease() {
 fn a_drain_voids_the_leases_and_waits_only_for_their_last_five_seconds() {
     let mut world = world();
     let (lease, other) = (world.lease(SID, 1).unwrap(), world.lease(&[("sid", "b")], 2).unwrap());
+    let foretold = world.fleet.preview(&uid(1), world.now).unwrap().earliest_end;
     world.fleet.start_drain(&uid(1), world.now);
+    assert_eq!([foretold, world.status(1).expected_end].map(|end| end.since(world.now).as_secs()), [5 + IDLE; 2]);
     world.publish();
     assert!(world.is_void(&lease, 0) && !world.is_void(&other, 0));
     world.run(5 + IDLE);

@@ -64,12 +64,13 @@ impl SessionTable {
         self.ends.forget_old(now, budget);
     }
 
-    /// When the last of `pod`'s sessions will stop holding it, if none is used again.
-    pub(crate) fn last_hold(&self, pod: &PodUid, lifetimes: Lifetimes) -> Option<Time> {
+    /// When the last of `pod`'s sessions will stop holding it, if none is used again and no lease outlasts `leases_end`.
+    pub(crate) fn last_hold(&self, pod: &PodUid, lifetimes: Lifetimes, leases_end: Time) -> Option<Time> {
         let end = |state: State| {
             // A stream may close at any moment, and its session then has `idle-timeout` left.
             let lifetime = lifetimes.in_state(state).min(lifetimes.idle);
-            Some(self.index.of(pod, state)?.last()?.0.max(self.floor) + lifetime)
+            let last_used = self.pin(self.index.of(pod, state)?.last()?.1)?.last_used;
+            Some(last_used.min(leases_end).max(self.floor) + lifetime)
         };
         State::HOLDING.into_iter().filter_map(end).max()
     }

@@ -185,7 +185,7 @@ impl SessionTable {
 
     /// When the last of `pod`'s sessions will be idle, if none is used again.
     pub fn last_expiry(&self, pod: &PodUid, idle: Duration) -> Option<Time> {
-        self.last_hold(pod, Lifetimes::by_idle_timeout(idle))
+        self.last_hold(pod, Lifetimes::by_idle_timeout(idle), Time(u64::MAX))
     }
 
     /// Removes and returns `pod`'s idle sessions.
