@@ -108,9 +108,11 @@ impl Peers {
     }
 
     /// Whether another replica awaits the answer to the first request with this id, and the pods have changed meanwhile.
-    pub fn awaits_first_answer(&self, service: &Name, key: SessionKey) -> bool {
-        self.details()
-            .filter_map(|detail| detail.first_requests.get(service))
+    /// Old word does not count: a replica that is cut off would never hear of the answer.
+    pub fn awaits_first_answer(&self, service: &Name, key: SessionKey, now: Time) -> bool {
+        let heard_lately = self.others.values().filter(|peer| now < peer.heard + DEAD_AFTER);
+        heard_lately
+            .filter_map(|peer| peer.detail.as_ref()?.first_requests.get(service))
             .any(|keys| keys.contains(&key.to_string()))
     }
 

@@ -69,7 +69,7 @@ impl SessionScope<'_> {
         let carrier = carrier.filter(|carrier| carrier.is_hashable() && !matches!(route, Route::Placed(..)));
         let hashed_in = carrier.map(|carrier| (target.service.clone(), carrier.clone()));
         let Some(first) = self.state.first_requests.0.get_mut(&key) else {
-            if self.peers.awaits_first_answer(self.name(), key) {
+            if self.peers.awaits_first_answer(self.name(), key, now) {
                 exchange.turn = Turn::Waiting;
             } else if exchange.followed && route != Route::Refused {
                 let pod = if let Route::Placed(uid, _) = &route { Some(uid.clone()) } else { None };
@@ -91,8 +91,8 @@ impl SessionScope<'_> {
     }
 
     /// Whether the first request with this id has no answer yet.
-    pub(super) fn awaits_answer(&self, key: SessionKey) -> bool {
-        self.state.first_requests.0.contains_key(&key) || self.peers.awaits_first_answer(self.name(), key)
+    pub(super) fn awaits_answer(&self, key: SessionKey, now: Time) -> bool {
+        self.state.first_requests.0.contains_key(&key) || self.peers.awaits_first_answer(self.name(), key, now)
     }
 
     /// Whether this is the first request with its id, and a second one would go the same way with no record of it.

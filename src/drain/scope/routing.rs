@@ -92,7 +92,7 @@ impl SessionScope<'_> {
         match self.session(key, now) {
             Some(_) if self.owner_of(key, now).is_some() => Some(Knowledge::Served),
             Some(_) => Some(Knowledge::Unserved),
-            None => self.awaits_answer(key).then_some(Knowledge::Awaited),
+            None => self.awaits_answer(key, now).then_some(Knowledge::Awaited),
         }
     }
 

@@ -210,6 +210,11 @@ fn the_promises_hold_in_a_simulation_of_drains_and_faults() {
 }
 
 #[test]
+fn a_replica_that_is_cut_off_stops_waiting_for_anothers_first_answer() {
+    Sim::new(136).run(Duration::from_secs(120)).unwrap();
+}
+
+#[test]
 fn a_simulation_repeats_exactly() {
     let run = || Sim::new(1).run(Duration::from_secs(60));
     assert_eq!(run(), run());
