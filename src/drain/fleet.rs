@@ -215,9 +215,14 @@ impl Fleet {
         self.0.grant(exchange, proxy_reports_load, now)
     }
 
-    /// Lengthens the trust of the request's grant, for a proxy that checks in.
-    pub(crate) fn lease(&mut self, exchange: &mut Exchange, now: Time) -> Option<Lease> {
-        self.0.lease(exchange, now)
+    /// As `grant`, for a proxy that checks in, and so may get a lease too.
+    pub(crate) fn grant_with_lease(
+        &mut self,
+        exchange: &mut Exchange,
+        proxy_reports_load: bool,
+        now: Time,
+    ) -> Option<(Grant, Option<Lease>)> {
+        self.0.grant_with_lease(exchange, proxy_reports_load, now)
     }
 
     pub(crate) fn lease_board(&self) -> &Arc<LeaseBoard> {

@@ -14,8 +14,7 @@ use super::check_in;
 use super::ext_proc::{Proxies, text};
 use super::host::Host;
 use crate::drain::caching::Grant;
-use crate::drain::exchange::{Exchange, Upstream};
-use crate::drain::fleet::Fleet;
+use crate::drain::exchange::Upstream;
 use crate::drain::lease_board::Lease;
 use crate::session::carrier::{Carrier, SOURCE_HEADER};
 use crate::session::ending::Ending;
@@ -23,7 +22,6 @@ use crate::session::message::Headers;
 use crate::session::pattern::{PathTemplate, RequestPattern, Segment};
 use crate::session::settings::Settings;
 use crate::session::source::Place;
-use crate::session::time::Time;
 use crate::store::keeper::Keeper;
 
 pub const SCRIPT: &str =
@@ -113,17 +111,6 @@ pub(super) fn leased_grant_field(grant: Grant, lease: Option<Lease>, owner: Opti
     format!("{millis} {minted} {}", owner.map(Host::field).unwrap_or_default())
 }
 
-/// What the proxy may remember of an exchange that has had its response. `None` if proxies have no cache.
-pub(super) fn grant(
-    fleet: &mut Fleet,
-    exchange: &mut Exchange,
-    proxies: Proxies,
-    now: Time,
-) -> Option<(Grant, Option<Lease>)> {
-    let grant = fleet.grant(exchange, proxies == Proxies::Plain, now)?;
-    Some((grant, if grant.minted { None } else { fleet.lease(exchange, now) }))
-}
-
 /// As Envoy's stateful_session filter spells an address.
 pub fn owner_field(address: SocketAddr) -> String {
     Host::from(address).field()
@@ -177,7 +164,7 @@ async fn replay(keeper: &Keeper, proxies: Proxies, body: &[u8]) -> Option<String
     let granted = keeper.update_durably(|fleet, now| {
         let mut exchange = fleet.request(&target, request, now)?;
         fleet.response(&mut exchange, Upstream { pod: owner.map(|host| host.address), proxy: None }, &response, now);
-        let grant = grant(fleet, &mut exchange, proxies, now);
+        let grant = fleet.grant_with_lease(&mut exchange, proxies == Proxies::Plain, now);
         fleet.finish(&mut exchange, now);
         grant
     });

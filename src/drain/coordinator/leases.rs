@@ -3,21 +3,32 @@
 use std::sync::Arc;
 
 use super::{BUDGET, Coordinator};
+use crate::drain::caching::Grant;
 use crate::drain::exchange::Exchange;
 use crate::drain::lease_board::{Lease, LeaseBoard, PodTag, SessionTag};
 use crate::drain::model::Health;
 use crate::drain::topology::Pod;
 use crate::session::id::PodUid;
 use crate::session::time::Time;
-use crate::timing::{HEARTBEAT_TTL, STALL, TRUST};
+use crate::timing::{STALL, TRUST};
 
 impl Coordinator {
     pub fn lease_board(&self) -> &Arc<LeaseBoard> {
         &self.lease_board
     }
 
-    /// For a request whose grant has any trust.
-    pub fn lease(&mut self, exchange: &mut Exchange, now: Time) -> Option<Lease> {
+    /// A response that hands out an id gets no lease, since a grant has room for only one of the two.
+    pub fn grant_with_lease(
+        &mut self,
+        exchange: &mut Exchange,
+        proxy_reports_load: bool,
+        now: Time,
+    ) -> Option<(Grant, Option<Lease>)> {
+        let grant = self.grant(exchange, proxy_reports_load, now)?;
+        Some((grant, if grant.minted { None } else { self.lease(exchange, now) }))
+    }
+
+    fn lease(&mut self, exchange: &mut Exchange, now: Time) -> Option<Lease> {
         let can_be_confirmed = self.topology.pod(exchange.pod.as_ref()?).is_some_and(can_have_leases);
         if exchange.trusted.is_zero() || !can_be_confirmed || self.is_behind(now) {
             return None;
@@ -35,12 +46,7 @@ impl Coordinator {
         }
         self.output.voided_pods.iter().for_each(|uid| self.lease_board.void_pod(uid));
         self.output.pods.union(&self.output.voided_pods).for_each(|uid| self.post_pod(uid, now));
-        let until = match self.policy.shared {
-            true if self.is_cut_off() => Time(0),
-            true => self.peers.synced_at() + HEARTBEAT_TTL,
-            false => now + STALL,
-        };
-        self.lease_board.vouch(now, until);
+        self.lease_board.vouch(now, self.falls_behind_at().unwrap_or(now + STALL));
     }
 
     pub(super) fn post_pod(&self, uid: &PodUid, now: Time) {

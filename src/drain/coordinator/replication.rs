@@ -34,7 +34,16 @@ impl Coordinator {
 
     /// Whether the table may lack sessions that the other replicas have made.
     pub fn is_behind(&self, now: Time) -> bool {
-        self.is_cut_off() || (self.policy.shared && now >= self.peers.synced_at() + HEARTBEAT_TTL)
+        self.falls_behind_at().is_some_and(|at| now >= at)
+    }
+
+    /// When this replica is behind, unless it reads the store again. `None` if it has no peers.
+    pub(super) fn falls_behind_at(&self) -> Option<Time> {
+        if self.is_cut_off() {
+            Some(Time(0))
+        } else {
+            self.policy.shared.then(|| self.peers.synced_at() + HEARTBEAT_TTL)
+        }
     }
 
     pub fn id_collisions(&self, service: &Name) -> u64 {

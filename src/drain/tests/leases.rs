@@ -36,8 +36,7 @@ impl World {
     fn lease(&mut self, request: &[(&str, &str)], n: u8) -> Option<Lease> {
         let mut exchange = self.begin(request);
         self.answer(&mut exchange, n, OK);
-        self.fleet.grant(&mut exchange, false, self.now);
-        let lease = self.fleet.lease(&mut exchange, self.now);
+        let (_, lease) = self.fleet.grant_with_lease(&mut exchange, false, self.now).unwrap_or_default();
         self.fleet.finish(&mut exchange, self.now);
         lease
     }
@@ -242,8 +241,7 @@ fn a_lease_counts_before_its_request_has_ended_unless_the_answer_may_yet_reject_
     for (id, kind, is_leased) in [("a", "text/html", true), ("b", "application/grpc", false)] {
         let mut exchange = world.begin(&[("sid", id), ("content-type", kind)]);
         world.answer(&mut exchange, 1, &[(":status", "200"), ("content-type", kind)]);
-        world.fleet.grant(&mut exchange, false, world.now);
-        let lease = world.fleet.lease(&mut exchange, world.now);
+        let (_, lease) = world.fleet.grant_with_lease(&mut exchange, false, world.now).unwrap();
         assert_eq!(lease.is_some(), is_leased);
         if let Some(lease) = lease {
             let pin = world.fleet.service(&chat()).unwrap().table.pin(lease.ids[0]).unwrap();

@@ -19,7 +19,7 @@ use crate::drain::exchange::{Exchange, Upstream};
 use crate::drain::fleet::Fleet;
 use crate::drain::placement::{Route, Target};
 use crate::drain::tunnels::Tunnel;
-use crate::envoy::cache::{self, leased_grant_field};
+use crate::envoy::cache::leased_grant_field;
 use crate::envoy::chain::{NO_RETRY_HEADER, OWNER_HEADER, SERVICE_HEADER, SOURCE_ATTRIBUTE, target_named};
 use crate::envoy::framing::{self, Reader};
 use crate::envoy::host::Host;
@@ -283,7 +283,8 @@ impl Call {
             let cookie = fleet.response(exchange, upstream, response, now);
             let must_wait = !(self.is_new_id && exchange.is_adoption_repeatable());
             // A waypoint has no cache.
-            let grant = if is_waypoint { None } else { cache::grant(fleet, exchange, self.proxies, now) };
+            let grant =
+                if is_waypoint { None } else { fleet.grant_with_lease(exchange, self.proxies == Proxies::Plain, now) };
             ((cookie, grant), must_wait)
         });
         let (cookie, grant) = learn.await;

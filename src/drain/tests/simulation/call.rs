@@ -47,8 +47,7 @@ impl Replica {
         let before = self.limit_counts();
         let grant = self.keeper.update(|fleet, now| {
             fleet.response(exchange, upstream, &message.response(plan.ids), now);
-            let grant = fleet.grant(exchange, plan.setup == Setup::File, now)?;
-            Some((grant, if grant.minted { None } else { fleet.lease(exchange, now) }))
+            fleet.grant_with_lease(exchange, plan.setup == Setup::File, now)
         });
         self.note_told(message, plan.ids == Ids::Chosen);
         self.note_limits(plan, before);
