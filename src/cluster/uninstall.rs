@@ -10,7 +10,7 @@ use serde_json::json;
 use super::annotation::{PodMetadata, find_pods};
 use super::eviction::mark::{Mark, SAFE_TO_EVICT};
 use super::inject::HOOK_ANNOTATION;
-use super::istio::{DRAINING_LABEL, PERSISTENT_SESSION_LABEL};
+use super::istio::{DRAINING_LABEL, PERSISTENT_SESSION_LABEL, filters, waypoints};
 use super::objects::{Kind, MADE_BY_LABEL};
 use super::{US, cost, name_of, plain};
 use crate::cluster::reasons;
@@ -56,7 +56,8 @@ pub async fn run(client: &Client) -> anyhow::Result<()> {
         names.sort_by(|a, b| b.name.cmp(&a.name));
         for (at, name) in names.iter().enumerate() {
             kind.delete(client, name).await.with_context(|| format!("{kind:?} {name}"))?;
-            if name.name.ends_with("-stub") && names.get(at + 1).is_some_and(|next| next.name != name.name) {
+            let is_stub = [filters::STUB, waypoints::STUB].contains(&name.name.as_str());
+            if is_stub && names.get(at + 1).is_some_and(|next| next.name != name.name) {
                 tokio::time::sleep(STUB_LEAD).await;
             }
         }

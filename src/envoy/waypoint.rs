@@ -58,7 +58,7 @@ pub(crate) fn tunnel_stub() -> Value {
 }
 
 /// The slots' bodies by name.
-pub(crate) fn bodies(services: &[ServiceSpec], domain: &str) -> Vec<(&'static str, Value)> {
+pub(crate) fn bodies(services: &[&ServiceSpec], domain: &str) -> Vec<(&'static str, Value)> {
     let mut by_fields: BTreeMap<BTreeSet<String>, Vec<String>> = BTreeMap::new();
     for spec in services {
         let host = format!("{}.{}", spec.name.name, spec.name.namespace);
@@ -128,7 +128,7 @@ mod tests {
             settings: settings(&[("session", session)]),
             ..Default::default()
         };
-        let bodies = bodies(&[spec("a/chat", "header:sid"), spec("a/shop", "cookie:sid")], "cluster.local");
+        let bodies = bodies(&[&spec("a/chat", "header:sid"), &spec("a/shop", "cookie:sid")], "cluster.local");
         let text = json!(bodies).to_string();
         assert!(["%REQ", "HeaderMatchInput"].iter().chain(&OWN_HEADERS).all(|it| !text.contains(it)), "{text}");
 

@@ -36,9 +36,7 @@ pub async fn wait_for_leases(rig: &Rig, client: &Client, sessions: &[&Session]) 
 
 async fn two_replicas() -> (Rig, Valkey) {
     let mut rig = Rig::with_backends(2).await;
-    let mut valkey = Valkey::on(rig.ip);
-    valkey.start(6379, "").await;
-    rig.flags = vec![format!("--store=redis://{}", rig.ip)];
+    let valkey = rig.use_valkey().await;
     rig.launch(BY_HEADER, 2).await;
     rig.wait_until_served().await;
     (rig, valkey)

@@ -140,9 +140,7 @@ async fn a_new_replica_that_finds_the_store_empty_takes_the_survivors_table() {
 #[tokio::test]
 async fn a_stream_through_either_replica_holds_the_pod() {
     let mut rig = Rig::with_backends(1).await;
-    let mut valkey = Valkey::on(rig.ip);
-    valkey.start(6379, "").await;
-    rig.flags = vec![format!("--store=redis://{}", rig.ip)];
+    let _valkey = rig.use_valkey().await;
     rig.launch(BY_HEADER, 1).await;
     rig.wait_until_served().await;
     let mut streams = Vec::new();

@@ -81,10 +81,8 @@ async fn a_valkey_cluster() {
 #[tokio::test]
 async fn a_newer_or_damaged_valkey_store_is_refused_and_left_as_it_was() {
     let mut rig = Rig::bare();
-    let mut valkey = Valkey::on(rig.ip);
-    valkey.start(6379, "").await;
+    let valkey = rig.use_valkey().await;
     rig.write_services(BY_HEADER, 0..1);
-    rig.flags = vec![format!("--store=redis://{}", rig.ip)];
     rig.start_coordinator().await;
     rig.stop_replica(0, Signal::TERM).await;
     for (damage, message) in [

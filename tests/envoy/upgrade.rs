@@ -51,11 +51,7 @@ impl Scene {
     /// One replica has the embedded store, and two share a Valkey.
     async fn start(replicas: usize) -> Self {
         let mut rig = Rig::with_site(PODS).await;
-        let mut valkey = Valkey::on(rig.ip);
-        if replicas > 1 {
-            valkey.start(6379, "").await;
-            rig.flags = vec![format!("--store=redis://{}", rig.ip)];
-        }
+        let valkey = if replicas > 1 { rig.use_valkey().await } else { Valkey::on(rig.ip) };
         // The cache would cover for a session that was lost.
         rig.cache = false;
         for release in [Release::This, Release::Released] {
@@ -178,9 +174,7 @@ async fn two_releases_serve_side_by_side_and_a_rollback_keeps_the_sessions_and_t
 #[ignore = "needs RELEASED_BIN"]
 async fn the_released_program_confirms_no_lease() {
     let mut rig = Rig::with_backends(PODS).await;
-    let mut valkey = Valkey::on(rig.ip);
-    valkey.start(6379, "").await;
-    rig.flags = vec![format!("--store=redis://{}", rig.ip)];
+    let _valkey = rig.use_valkey().await;
     rig.write_services(BY_HEADER, 0..PODS);
     rig.start_replica(0).await;
     // The proxy asks either replica, and keeps this release's script, as a mesh does until the new leader has written.

@@ -8,6 +8,7 @@ use tempfile::TempDir;
 use tokio::net::TcpStream;
 use tokio::process::Child;
 
+use super::rig::Rig;
 use crate::support::{output, tool, until};
 
 pub struct Valkey {
@@ -40,5 +41,15 @@ impl Valkey {
         let mut command = tool("valkey-server", "valkey-cli").await;
         command.args(["-h", &self.ip.to_string(), "-p", &port.to_string()]).args(line.split(' '));
         output(&mut command).await.unwrap().trim().into()
+    }
+}
+
+impl Rig {
+    /// Starts a Valkey, and makes it the store of the replicas that start from now on.
+    pub async fn use_valkey(&mut self) -> Valkey {
+        let mut valkey = Valkey::on(self.ip);
+        valkey.start(6379, "").await;
+        self.flags = vec![format!("--store=redis://{}", self.ip)];
+        valkey
     }
 }

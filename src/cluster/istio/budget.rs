@@ -26,24 +26,24 @@ pub(super) enum VirtualHosts {
     All,
 }
 
-pub(crate) struct Fitted {
+pub(crate) struct Fitted<'a> {
     pub objects: Vec<Object>,
     /// Those that there was room for.
-    pub services: Vec<ServiceSpec>,
+    pub services: Vec<&'a ServiceSpec>,
     /// How many of each namespace's Services there was no room for.
     pub left_out: BTreeMap<String, usize>,
 }
 
 /// Builds the EnvoyFilters, each of at most `limit` bytes. If they are too large, it first stops naming virtual hosts,
 /// and then leaves out the newest Services of the namespaces that take the most room.
-pub(crate) fn fit(mesh: &Mesh, index: &Index, services: &[ServiceSpec], limit: usize) -> Fitted {
+pub(crate) fn fit<'a>(mesh: &Mesh, index: &Index, services: &'a [ServiceSpec], limit: usize) -> Fitted<'a> {
     let fits = |objects: &[Object]| objects.iter().all(|object| object.body.to_string().len() <= limit);
     let mut services: Vec<&ServiceSpec> = services.iter().collect();
     services.sort_by_key(|spec| &spec.name);
     for hosts in [VirtualHosts::Named, VirtualHosts::All] {
         let objects = filters_on(hosts, mesh, index, &services);
         if fits(&objects) {
-            return Fitted { objects, services: services.into_iter().cloned().collect(), left_out: BTreeMap::new() };
+            return Fitted { objects, services, left_out: BTreeMap::new() };
         }
     }
     let ranked = with_running_totals(index, services);
@@ -60,7 +60,7 @@ pub(crate) fn fit(mesh: &Mesh, index: &Index, services: &[ServiceSpec], limit: u
         }
         let objects = filters_on(VirtualHosts::All, mesh, index, &kept);
         if kept.is_empty() || fits(&objects) {
-            return Fitted { objects, services: kept.into_iter().cloned().collect(), left_out };
+            return Fitted { objects, services: kept, left_out };
         }
         share = share / 4 * 3;
     }

@@ -21,7 +21,7 @@ use crate::envoy::chain::{self, Crowd, typed};
 const CONTEXTS: [&str; 2] = ["SIDECAR_OUTBOUND", "GATEWAY"];
 const BODIES: &str = "drainkeeper-filters";
 pub(crate) const OPT_IN: &str = "drainkeeper-services";
-pub(super) const STUB: &str = "drainkeeper-stub";
+pub(crate) const STUB: &str = "drainkeeper-stub";
 
 /// Where the filters go, and how proxies reach us.
 #[derive(Clone, Debug)]

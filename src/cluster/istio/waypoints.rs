@@ -23,7 +23,7 @@ pub(crate) const DEFAULT_NAME: &str = "waypoint";
 pub(crate) fn filters(
     mesh: &Mesh,
     index: &Index,
-    services: &[ServiceSpec],
+    services: &[&ServiceSpec],
     exists: impl Fn(Name) -> bool,
 ) -> Vec<Object> {
     let is_wanted = |namespace: &&String| {

@@ -13,7 +13,7 @@ use crate::store::shared::{Joined, LogEntry, LogPage, Operation, SharedStore, St
 /// One hash tag, so that a script can use them all in a Cluster.
 const KEYS: [&str; 4] = ["{drainkeeper}:meta", LOG, "{drainkeeper}:records", "{drainkeeper}:details"];
 const LOG: &str = "{drainkeeper}:log";
-/// In one page of the log, as in `commit.lua`.
+/// In one page of the log.
 const MAX_ENTRIES: usize = 100;
 const COMMIT: &str = include_str!("commit.lua");
 
@@ -83,7 +83,7 @@ impl SharedStore for Client {
         }
         let call = |verb: &str, body: &str| {
             let mut call = script(verb, body);
-            call.arg(log_cursor).arg(tag);
+            call.arg(log_cursor).arg(tag).arg(MAX_ENTRIES);
             for Write { operation, stored, meant } in writes {
                 call.arg(name_of(*operation)).arg(&stored.key).arg(stored.value.as_deref().unwrap_or_default());
                 call.arg(&stored.detail).arg(meant);

@@ -1,8 +1,8 @@
 -- Applies a replica's writes, logs those that took effect, and returns the log after the replica's cursor.
--- KEYS: meta, log, records, details. ARGV: the cursor, the writer's tag, then five for each write: an operation, a key,
--- a value, a detail and, for a removal, the pin that is meant.
+-- KEYS: meta, log, records, details. ARGV: the cursor, the writer's tag, the most entries to return, then five for each
+-- write: an operation, a key, a value, a detail and, for a removal, the pin that is meant.
 -- The reply is nil if the cursor is not in the log: the store was emptied, or has lost its tail in a failover.
-local KEEP_MS, KEEP_MS_WHEN_FULL, MAX_ENTRIES, OWNER_AT = 30000, 3000, 100, 18
+local KEEP_MS, KEEP_MS_WHEN_FULL, MAX_ENTRIES, OWNER_AT = 30000, 3000, tonumber(ARGV[3]), 18
 local entries = redis.call("XRANGE", KEYS[2], ARGV[1], "+", "COUNT", MAX_ENTRIES)
 if not entries[1] or entries[1][1] ~= ARGV[1] then
   return nil
@@ -48,7 +48,7 @@ local function started(pin)
   return (struct.unpack(">I8", pin, 2))
 end
 
-for at = 3, #ARGV, 5 do
+for at = 4, #ARGV, 5 do
   local operation, key, value, detail, meant = unpack(ARGV, at, at + 4)
   if operation == "pin" or operation == "restore" then
     local stored = redis.call("HGET", KEYS[3], key)
