@@ -23,6 +23,7 @@ pub struct Socket {
     pub port: u16,
     /// `None` for a listener.
     pub peer: Option<IpAddr>,
+    /// `Duration::MAX` if it has received data and never sent any.
     pub since_sent: Duration,
     pub since_received: Duration,
 }
@@ -77,12 +78,16 @@ fn parse(message: &[u8]) -> Option<Socket> {
     while half(attributes, 2)? != INET_DIAG_INFO {
         attributes = attributes.get(usize::from(half(attributes, 0)?).max(4).next_multiple_of(4)..)?;
     }
-    // `tcpi_last_data_sent` and `tcpi_last_data_recv`, after the attribute's own header.
-    let millis = |offset: usize| word(attributes, 4 + offset).map(|millis| Duration::from_millis(millis.into()));
+    let info = attributes.get(4..half(attributes, 0)?.into())?;
+    // `tcpi_last_data_sent` and `tcpi_last_data_recv`.
+    let millis = |offset: usize| word(info, offset).map(|millis| Duration::from_millis(millis.into()));
+    // By `tcpi_data_segs_in` and `tcpi_data_segs_out`. The times cannot tell: both start with the connection, and its first
+    // request usually comes in the same tick of the kernel's clock.
+    let is_unanswered = word(info, 152) > Some(0) && word(info, 156) == Some(0);
     Some(Socket {
         port: u16::from_be_bytes([message[4], message[5]]),
         peer: (message[1] != LISTEN).then_some(peer),
-        since_sent: millis(44)?,
+        since_sent: if is_unanswered { Duration::MAX } else { millis(44)? },
         since_received: millis(52)?,
     })
 }
@@ -97,7 +102,7 @@ fn half(bytes: &[u8], at: usize) -> Option<u16> {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
+    use std::io::{Read, Write};
     use std::net::{TcpListener, TcpStream};
 
     use super::*;
@@ -106,12 +111,19 @@ mod tests {
     fn it_sees_a_listener_and_an_unanswered_connection() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let _accepted = listener.accept().unwrap();
+        let (mut accepted, port) = (listener.accept().unwrap().0, listener.local_addr().unwrap().port());
+        let ours = || Vec::from_iter(list().unwrap().into_iter().filter(|socket| socket.port == port));
+        assert_eq!(Vec::from_iter(ours().iter().map(|socket| socket.peer)), [None, Some(Ipv4Addr::LOCALHOST.into())]);
+        assert_ne!(ours()[1].since_sent, Duration::MAX);
+        client.write_all(b"?").unwrap();
+        accepted.read_exact(&mut [0]).unwrap();
+        assert_eq!(ours()[1].since_sent, Duration::MAX);
+
+        accepted.write_all(b"!").unwrap();
         std::thread::sleep(Duration::from_millis(200));
         client.write_all(b"?").unwrap();
-        let port = listener.local_addr().unwrap().port();
-        let ours: Vec<Socket> = list().unwrap().into_iter().filter(|socket| socket.port == port).collect();
-        assert_eq!(ours.iter().map(|socket| socket.peer).collect::<Vec<_>>(), [None, Some(Ipv4Addr::LOCALHOST.into())]);
-        assert!(ours[1].since_sent > ours[1].since_received + Duration::from_millis(100), "{ours:?}");
+        accepted.read_exact(&mut [0]).unwrap();
+        let Socket { since_sent, since_received, .. } = ours()[1];
+        assert!((since_received + Duration::from_millis(100)..Duration::MAX).contains(&since_sent), "{since_sent:?}");
     }
 }

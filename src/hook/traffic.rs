@@ -130,7 +130,9 @@ impl Traffic {
             let idle = socket.since_sent.min(socket.since_received);
             self.last_request =
                 Instant::now().checked_sub(idle).map_or(self.last_request, |used| used.max(self.last_request));
-            let unanswered = *protocol == Protocol::Http1 && socket.since_received < socket.since_sent;
+            // An idle HTTP/2 connection may have received last, but it has sent something.
+            let unanswered = socket.since_sent == Duration::MAX
+                || (*protocol == Protocol::Http1 && socket.since_received < socket.since_sent);
             in_flight += u32::from(
                 *protocol == Protocol::Tcp || (!self.proxies.contains(&peer) && (idle < TALKING || unanswered)),
             );
@@ -158,6 +160,7 @@ mod tests {
 
     #[test]
     fn without_a_proxy_idle_pools_and_neighbours_hold_nothing() {
+        const NEVER: u64 = u64::MAX;
         let (proxy, client, own) =
             (IpAddr::from([10, 0, 0, 1]), IpAddr::from([10, 0, 0, 2]), IpAddr::from([10, 0, 0, 9]));
         let holds = |peer, protocol, sent: u64, received: u64| {
@@ -175,7 +178,7 @@ mod tests {
             let socket = Socket {
                 port: 80,
                 peer: Some(peer),
-                since_sent: Duration::from_secs(sent),
+                since_sent: if sent == NEVER { Duration::MAX } else { Duration::from_secs(sent) },
                 since_received: Duration::from_secs(received),
             };
             traffic.count(&[(socket, protocol)]) == 1
@@ -184,6 +187,7 @@ mod tests {
             holds(proxy, Protocol::Tcp, 900, 900)
                 && holds(client, Protocol::Auto, 1, 900)
                 && holds(client, Protocol::Http1, 900, 60)
+                && holds(client, Protocol::Auto, NEVER, 60)
         );
         assert!(
             !holds(own, Protocol::Tcp, 0, 0)
