@@ -12,6 +12,8 @@ pub(crate) const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_millis(1800);
 pub(crate) const FIRST_ANSWER_PATIENCE: Duration = Duration::from_secs(9);
 /// How long a routing change usually takes to reach a proxy.
 pub const REACH: Duration = Duration::from_millis(750);
+/// How long it usually takes from the start of a drain until the stand-in that it calls for has reached a waypoint.
+pub(crate) const STAND_IN_REACH: Duration = Duration::from_millis(1500);
 /// How long an answer waits for the store.
 pub(crate) const WRITE_PATIENCE: Duration = Duration::from_millis(500);
 /// A process that stood still for this long may have had requests routed without it.
@@ -65,6 +67,7 @@ const fn is_shorter(first: Duration, second: Duration) -> bool {
 
 const _: () = {
     assert!(is_shorter(REACH, MESSAGE_TIMEOUT) && is_shorter(WRITE_PATIENCE, MESSAGE_TIMEOUT));
+    assert!(is_shorter(STAND_IN_REACH.saturating_add(WRITE_PATIENCE), MESSAGE_TIMEOUT));
     assert!(is_shorter(HOOK_LONG_POLL, HOOK_REPORT_TTL));
     assert!(is_shorter(HEARTBEAT_IN_A_DRAIN, HEARTBEAT_TTL) && is_shorter(HEARTBEAT_TTL, DEAD_AFTER));
     assert!(is_shorter(HEARTBEAT, SILENT_AFTER) && is_shorter(SILENT_AFTER, DEAD_AFTER));

@@ -18,6 +18,8 @@ pub struct Exchange {
     pub body: Option<BodyReader>,
     /// False if the service has too many requests open. Then this one is routed, and nothing more is learnt from it.
     pub followed: bool,
+    /// Its proxy may ignore the Service's hash, as Istio 1.30's waypoints do if the Service has no route.
+    pub(crate) may_be_unhashed: bool,
     pub(super) service: Name,
     pub(super) request: Headers,
     /// When it began, and its number.
@@ -113,6 +115,7 @@ impl Exchange {
             route,
             body,
             followed,
+            may_be_unhashed: false,
             service,
             request,
             serial,

@@ -177,6 +177,11 @@ impl Fleet {
     pub(crate) fn tunnel_to_pod_of(&self, exchange: &Exchange) -> Tunnel {
         self.0.tunnel_to_pod_of(exchange)
     }
+
+    /// Until when a waypoint's request must wait, because its balancer would have no host to pick.
+    pub(crate) fn stand_in_due(&self, target: &Target) -> Option<Time> {
+        self.0.stand_in_due(target)
+    }
 }
 
 /// Requests and sessions.

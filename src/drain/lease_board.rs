@@ -73,7 +73,7 @@ struct PodLeases {
     /// Leases that were last confirmed before this are void.
     valid_from: Time,
     last_gap: Option<Time>,
-    /// The sessions that have ended or left the pod since then, oldest first.
+    /// The sessions that have ended or left the pod since `valid_from`, oldest first.
     voided: VecDeque<(Time, SessionTag)>,
 }
 

@@ -10,6 +10,7 @@ mod leases;
 mod merging;
 mod replicas;
 mod simulation;
+mod waypoints;
 
 use std::net::SocketAddr;
 use std::time::Duration;

@@ -99,7 +99,7 @@ async fn serve(
 #[derive(Default)]
 struct Proxy {
     table_id: String,
-    /// Of its version.
+    /// Envoy's minor version.
     minor: Option<u32>,
     pushes: u64,
     subscriptions: HashMap<String, Subscription>,

@@ -50,7 +50,7 @@ pub(super) const LUA: &str = "envoy.extensions.filters.http.lua.v3.Lua";
 const COMMON_FIELDS: [&str; 8] =
     [":method", ":status", "content-type", "grpc-status", PREFLIGHT_HEADER, END_HEADER, SERVICE_HEADER, OWNER_HEADER];
 
-/// The named slots that a listener holds, each off until a virtual host turns it on.
+/// The filter slots that a listener holds, each off until a virtual host turns it on.
 ///
 /// Frozen: any change here drains every listener in the mesh, and so cuts its long streams.
 pub fn stub() -> Vec<Value> {

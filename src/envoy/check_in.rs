@@ -2,8 +2,8 @@
 //!
 //! A grant carries a lease as `POD:RENEWAL`, where `RENEWAL` is `MILLISECONDS:SESSION:KEY,KEY`. A check-in has a line
 //! `POD AGE` for each pod, with the age in milliseconds, and after it a line `RENEWAL` for each lease to renew there. The
-//! answer begins with the line `void`, and has a line `pod POD` or `session SESSION` for each that is. Tags and keys are
-//! hexadecimal.
+//! answer begins with the line `void`, and has a line `pod POD` or `session SESSION` for each pod or session whose
+//! leases are void. Tags and keys are hexadecimal.
 //!
 //! This is version 2 of the protocol. A replica of version 1 takes a check-in for an unknown gRPC method, and answers 200
 //! with no body. The worker then asks as it would with no lease. A script of version 1 never checks in.

@@ -40,7 +40,7 @@ pub(super) const TAKEN_ATTRIBUTE: &str = "'envoy.network.transport_socket.origin
 /// Keeps each pattern well under Istio's limit on the size of a regular expression.
 const SERVICES_PER_PATTERN: usize = 100;
 
-/// The named slots that a waypoint holds. They are on for every Service, since no patch reaches a virtual host that has a
+/// The filter slots that a waypoint holds. They are on for every Service, since no patch reaches a virtual host that has a
 /// route attached.
 ///
 /// Frozen, like [`tunnel_stub`]: any change cuts the long streams of every waypoint.

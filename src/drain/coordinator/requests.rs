@@ -7,7 +7,7 @@ use crate::drain::caching::Grant;
 use crate::drain::drains::loads::LoadByPod;
 use crate::drain::exchange::{Exchange, Upstream};
 use crate::drain::model::Name;
-use crate::drain::placement::Route;
+use crate::drain::placement::{Route, Target};
 use crate::drain::scope::{self, SessionScope};
 use crate::drain::tunnels::Tunnel;
 use crate::session::message::Headers;
@@ -52,6 +52,10 @@ impl Coordinator {
     pub fn tunnel_to_pod_of(&self, exchange: &Exchange) -> Tunnel {
         let place = exchange.pod.as_ref().zip(self.topology.service(&exchange.service));
         place.map(|(pod, service)| self.tunnels.to(pod, service)).unwrap_or_default()
+    }
+
+    pub fn stand_in_due(&self, target: &Target) -> Option<Time> {
+        self.topology.endpoints(self.topology.service(&target.service)?).stand_in_due(target)
     }
 
     pub fn holds_a_drain(&self, exchange: &Exchange) -> bool {

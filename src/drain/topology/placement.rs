@@ -12,7 +12,7 @@ use crate::drain::placement::{Route, Target};
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::settings::WhenAlone;
 use crate::session::time::Time;
-use crate::timing::REACH;
+use crate::timing::{REACH, STAND_IN_REACH};
 
 /// An owner that has been unready for this long, outside a drain, loses its sessions.
 const UNREADY_LIMIT: Duration = Duration::from_secs(60);
@@ -97,6 +97,19 @@ impl<'a> Endpoints<'a> {
             anywhere
                 .filter(|_| self.spec.settings.across_subsets || pod.is_guest(&target.service) || is_unknown_subset())
         })
+    }
+
+    /// When a waypoint will have a stand-in to pick, if the target has only draining pods. `None` if it has a ready one,
+    /// or is a lone pod, whose stand-in was made in advance.
+    pub fn stand_in_due(&self, target: &Target) -> Option<Time> {
+        let name = &target.service;
+        let own = self.members().filter(|pod| !pod.is_guest(name) && address_in(pod, target).is_some());
+        let is_lone = self.members.len() == 1 && !self.spec.settings.lets_sessions_cross();
+        if is_lone || own.clone().any(|pod| pod.takes_new_sessions(name)) {
+            return None;
+        }
+        let left_at = |pod: &Pod| pod.drain().map(|drain| drain.started).or_else(|| pod.record.left.get(name).copied());
+        own.filter_map(left_at).max().map(|at| at + STAND_IN_REACH)
     }
 
     /// Routes a request that has no owner.

@@ -251,6 +251,12 @@ impl Call {
             Route::Refused => return Some(messages::refusal()),
             _ => {}
         }
+        if self.is_waypoint()
+            && let Some(due) =
+                self.keeper.read(|fleet, now| fleet.stand_in_due(&routing.target).filter(|due| *due > now))
+        {
+            sleep(due.since(self.keeper.now())).await;
+        }
         let host = self.host_for(&exchange.route, self.keeper.read(|fleet, _| fleet.tunnel_to_pod_of(exchange)));
         let owner = |host: Host| field(OWNER_HEADER, &host.field(), false);
         let stale = || routing.cached.into_iter().flat_map(|_| [OWNER_HEADER.into(), NO_RETRY_HEADER.into()]).collect();
@@ -277,6 +283,7 @@ impl Call {
     ) -> Option<ProcessingResponse> {
         let (upstream, is_waypoint) = (Upstream { pod: host.map(|host| host.address), proxy }, self.is_waypoint());
         let exchange = self.exchange.as_mut()?;
+        exchange.may_be_unhashed = is_waypoint;
         // The client may use a new id the moment it has it, so the pin is made before the answer. Its own id has
         // waited for the store once already, and would reach the same pod in the moment before the store has it.
         let learn = self.keeper.update_durably_if(|fleet, now| {

@@ -179,6 +179,11 @@ impl Settings {
         self.group.as_deref()
     }
 
+    /// Whether a session stays on its pod when a route sends it to another subset or Service.
+    pub(crate) fn lets_sessions_cross(&self) -> bool {
+        self.across_subsets || self.group.is_some()
+    }
+
     /// Whether a plain Envoy can hash every carrier. It has no hash policy for a part of a path, or for a body.
     pub fn is_hashable(&self) -> bool {
         !self.carriers.is_empty() && self.body_carriers.is_empty() && self.carriers.iter().all(Carrier::is_hashable)
