@@ -1,6 +1,9 @@
 //! Keeps the objects and labels that drainkeeper owns in step with the fleet.
 
 mod queue;
+#[cfg(test)]
+mod tests;
+mod wanted;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
@@ -10,19 +13,18 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use kube::api::DynamicObject;
 use kube::{Client, ResourceExt};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, interval_at};
 
 use self::queue::Queue;
 use super::index::{Index, ReconcileKey, SharedIndex};
-use super::istio::filters::Mesh;
-use super::istio::{DRAINING_LABEL, PERSISTENT_SESSION_LABEL, budget, inbound, overlay, stand_in, waypoints};
+use super::istio::filters::{self, Mesh};
+use super::istio::{slices, stand_in, waypoints};
 use super::lease::Leadership;
-use super::objects::{Kind, MADE_BY_LABEL, Object};
-use super::{Labels, US, mirror, name_of};
-use crate::drain::model::{Name, ServiceSpec};
-use crate::drain::state::Cause;
+use super::objects::{Kind, MADE_BY_LABEL};
+use super::{is_status, name_of};
+use crate::drain::model::Name;
 use crate::store::keeper::Keeper;
 
 const RETRY: Duration = Duration::from_secs(2);
@@ -41,15 +43,6 @@ pub struct Writer {
 
 /// What was last written for one `ReconcileKey`. Null stands for an object whose contents are unknown.
 type Written = BTreeMap<(Kind, Name), Value>;
-
-#[derive(Default)]
-struct Wanted {
-    objects: Vec<Object>,
-    /// A change to the metadata of the user's own object: its kind, name and UID, and the patch.
-    patch: Option<(Kind, Name, String, Value)>,
-    /// The patch waits for the objects, since they take over from what it removes.
-    patches_last: bool,
-}
 
 impl Writer {
     /// `stale` delivers the keys whose objects may have to change. A new leader begins by writing everything.
@@ -136,6 +129,11 @@ impl Writer {
     /// Lists the objects that an earlier process made, so that those no longer wanted get removed.
     async fn find_existing(&self) -> kube::Result<HashMap<ReconcileKey, Written>> {
         let mut found: HashMap<ReconcileKey, Written> = HashMap::new();
+        // Filters that we may not list may exist, and so this must not count as a fresh install.
+        if filters::existing(&self.client).await.is_err_and(|error| is_status(&error, 403)) {
+            let stub = |namespace: &String| ((Kind::EnvoyFilter, Name::new(namespace, filters::STUB)), Value::Null);
+            found.insert(ReconcileKey::Filters, self.mesh.namespaces.iter().map(stub).collect());
+        }
         for kind in Kind::MADE {
             for object in kind.marked(&self.client, MADE_BY_LABEL).await? {
                 if let Some(unit) = unit_of(kind, &object, &self.index.read()) {
@@ -183,6 +181,13 @@ impl Writer {
             if wanted.patches_last && outcome.is_ok() {
                 outcome = patch().await;
             }
+            // Istio's label takes over from a stand-in, which therefore stays until the label has taken effect.
+            if let ReconcileKey::Service(service) = &unit
+                && wanted.has_istios_label
+                && written.keys().any(|key| key.0 == Kind::WorkloadEntry && !objects.contains_key(key))
+            {
+                slices::wait_for_label(&self.client, service).await;
+            }
             let mut kept = BTreeSet::new();
             for key in written.keys().rev().filter(|key| !objects.contains_key(key)).cloned().collect::<Vec<_>>() {
                 if !kept.contains(&key.1.namespace) {
@@ -199,67 +204,6 @@ impl Writer {
         };
         let result = result.await;
         (unit, written, result)
-    }
-
-    /// Requests wait for the fleet's lock, so data is only copied out under it.
-    fn wanted(&self, unit: &ReconcileKey, written: &Written, index: &Index) -> Wanted {
-        let meshed = *self.meshed.borrow();
-        match unit {
-            ReconcileKey::Filters if meshed => {
-                let mut services: Vec<ServiceSpec> =
-                    self.keeper.read(|fleet, _| fleet.services().map(|service| service.spec.clone()).collect());
-                services
-                    .retain(|spec| !spec.is_remnant() && index.service(&spec.name).is_some_and(|info| !info.headless));
-                let fitted = budget::fit(&self.mesh, index, &services, budget::MAX_OBJECT_BYTES);
-                for (namespace, count) in fitted.left_out {
-                    tracing::warn!(
-                        "namespace {namespace}: the newest {count} of its labelled Services do not fit in the \
-                         EnvoyFilters, so their sessions are not kept; label fewer Services, or shorten their settings"
-                    );
-                }
-                let exists = |name| written.contains_key(&(Kind::EnvoyFilter, name));
-                let mut objects = waypoints::filters(&self.mesh, index, &fitted.services, exists);
-                objects.extend(fitted.objects);
-                Wanted { objects, ..Wanted::default() }
-            }
-            ReconcileKey::Filters => Wanted::default(),
-            ReconcileKey::Service(name) => {
-                let Some(info) = index.service(name) else { return Wanted::default() };
-                let (is_ours, mirrored, last_pods) = self.keeper.read(|fleet, _| {
-                    let service = fleet.service(name);
-                    let mirrored = service.filter(|service| service.spec.settings.mirror);
-                    let last_pods = service.filter(|_| meshed).and_then(|service| stand_in::last_pods(fleet, service));
-                    (service.is_some(), mirrored.map(|service| mirror::endpoints(fleet, service)), last_pods)
-                });
-                let mirrored = mirrored.filter(|_| index.can_mirror(name));
-                let mut objects = last_pods.map(|last| stand_in::entries(index, info, &last)).unwrap_or_default();
-                let has_stand_ins = !objects.is_empty();
-                let keeps_draining = meshed && is_ours && index.can_keep_draining(info) && !has_stand_ins;
-                objects.extend(mirrored.into_iter().flat_map(|endpoints| mirror::objects(index, &endpoints, info)));
-                objects.extend(inbound::service(index, info).filter(|_| meshed && is_ours));
-                Wanted {
-                    objects,
-                    patch: relabel(&info.labels, PERSISTENT_SESSION_LABEL, keeps_draining)
-                        .map(|patch| (Kind::Service, name.clone(), info.uid.clone(), patch)),
-                    patches_last: has_stand_ins,
-                }
-            }
-            ReconcileKey::Pod(uid) => {
-                let Some(info) = index.pod_by_uid(uid) else { return Wanted::default() };
-                let copied = self.keeper.read(|fleet, _| {
-                    let pod = fleet.pod(uid)?;
-                    Some((overlay::places(fleet, pod), pod.drain().is_some_and(|drain| drain.cause == Cause::Operator)))
-                });
-                let (places, drained) = copied.unwrap_or_default();
-                // Taking the label off a pod that has since been deleted could put it back in the balancer for a moment.
-                let patch = relabel(&info.labels, DRAINING_LABEL, drained).filter(|_| info.deletion.is_none());
-                Wanted {
-                    objects: if meshed { overlay::entries_for(index, &places, info) } else { Vec::new() },
-                    patch: patch.map(|patch| (Kind::Pod, info.name.clone(), uid.as_str().into(), patch)),
-                    patches_last: false,
-                }
-            }
-        }
     }
 }
 
@@ -278,32 +222,4 @@ fn unit_of(kind: Kind, object: &DynamicObject, index: &Index) -> Option<Reconcil
     }
     let uid = owner.uid.as_str().into();
     index.pod_by_uid(&uid).is_none_or(|pod| pod.name.namespace == namespace).then_some(ReconcileKey::Pod(uid))
-}
-
-/// The patch that adds or removes our value of a label. A user's own value is left alone.
-fn relabel(labels: &Labels, label: &str, wanted: bool) -> Option<Value> {
-    match (labels.get(label).map(String::as_str), wanted) {
-        (None | Some(""), true) => Some(json!({ "labels": { label: US } })),
-        (Some(US), false) => Some(json!({ "labels": { label: null } })),
-        _ => None,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::cluster::index::tests::World;
-
-    #[test]
-    fn an_object_is_never_taken_for_part_of_another_namespaces_unit() {
-        let mut world = World::new();
-        world.pod(json!({}));
-        let unit = |namespace: &str, kind: &str| {
-            let owner = json!({ "apiVersion": "v1", "kind": kind, "name": "chat", "uid": "a" });
-            let object = json!({ "metadata": { "namespace": namespace, "name": "it", "ownerReferences": [owner] } });
-            unit_of(Kind::WorkloadEntry, &serde_json::from_value(object).unwrap(), &world.index)
-        };
-        assert_eq!((unit("shop", "Pod"), unit("other", "Pod")), (Some(ReconcileKey::Pod("a".into())), None));
-        assert_eq!(unit("other", "Service"), Some(ReconcileKey::Service("other/chat".into())));
-    }
 }

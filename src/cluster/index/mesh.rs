@@ -1,6 +1,7 @@
 //! What DestinationRules and proxyless gRPC pods mean for each Service.
 
 use super::Index;
+use crate::cluster::Labels;
 use crate::cluster::istio::proxyless::Risk;
 use crate::cluster::istio::rules::{Balancing, Resolver, Rule};
 use crate::cluster::istio::{APP_LABEL, DEFAULT_ROOT_NAMESPACE, Host, ISTIOD};
@@ -45,6 +46,11 @@ impl Index {
         let from_root = self.rules_in(root).filter(|_| root != service.namespace);
         let rules = self.rules_in(&service.namespace).chain(from_root);
         Balancing::of_service(&Resolver::new(service, &self.domain, root, rules), ports)
+    }
+
+    /// The labels of each subset of a Service, which need not be labelled.
+    pub(crate) fn subsets_of(&self, service: &ServiceInfo) -> Vec<Labels> {
+        self.balancing(&service.name, &[]).subsets.into_values().collect()
     }
 
     pub(super) fn apply_rule(&mut self, name: Name, rule: Option<Rule>, fleet: &mut Fleet, now: Time) {

@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1::{Pod, Service};
 use serde_json::{Value, json};
 
 use super::*;
+use crate::cluster::istio::filters::Mesh;
 use crate::cluster::istio::overlay;
 use crate::drain::exchange::Upstream;
 use crate::drain::fleet::Policy;
@@ -78,6 +79,11 @@ impl World {
         let (pod, info) = (self.fleet.pod(&"a".into()).unwrap(), self.index.pod_by_uid(&"a".into()).unwrap());
         overlay::entries(&self.index, &self.fleet, pod, info).into_iter().map(|entry| entry.body).collect()
     }
+}
+
+pub fn mesh(namespace: &str) -> Mesh {
+    let (replicas, authority, coordinator) = (String::new(), String::new(), ([10, 0, 0, 9], 7443).into());
+    Mesh { namespaces: vec![namespace.into()], replicas, coordinator, cache: true, authority }
 }
 
 fn deleted() -> Value {

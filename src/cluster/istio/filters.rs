@@ -1,4 +1,4 @@
-//! The three EnvoyFilters. The stub, which never changes, inserts named slots into each proxy's filter chain. The
+//! The three EnvoyFilters. The stub, which never changes, inserts filter slots into each proxy's filter chain. The
 //! second gives each slot its configuration (its body), and the third turns the filters on for the labelled Services.
 
 use std::collections::BTreeSet;

@@ -1,6 +1,7 @@
 //! What drainkeeper reads from Istio's objects, and the objects that it gives istiod.
 
 pub(crate) mod ambient;
+pub(crate) mod borrowed;
 pub(crate) mod budget;
 pub mod filters;
 pub(crate) mod inbound;
@@ -8,6 +9,7 @@ pub mod overlay;
 pub(crate) mod proxyless;
 pub mod routes;
 pub mod rules;
+pub(crate) mod slices;
 pub(crate) mod stand_in;
 pub(crate) mod waypoints;
 

@@ -84,8 +84,8 @@ impl Balancing {
     /// The balancing that the rules of the Service's namespace and of the root namespace give. Other namespaces' rules
     /// are ignored.
     ///
-    /// Those rules may differ from caller to caller, but a Service has one session key. The key comes from the first
-    /// caller that has one, and the subsets from all callers.
+    /// Those rules may differ from caller to caller, but a Service has one set of carriers. Those come from the first
+    /// caller that has any, and the subsets from all callers.
     pub(crate) fn of_service(resolver: &Resolver<'_>, ports: &[u16]) -> Self {
         let callers: Vec<Self> = resolver.for_usual_callers().map(|rule| Self::of_rule(&rule, ports)).collect();
         let chosen = callers.iter().find(|caller| !caller.keys.is_empty()).or(callers.first());

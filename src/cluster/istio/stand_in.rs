@@ -17,7 +17,7 @@ use crate::drain::state::Phase;
 use crate::drain::tunnels::Tunnel;
 use crate::session::id::PodUid;
 
-/// The annotation that names a stand-in's Service. Its owner is the pod, so that it goes with that even if we cannot act.
+/// The annotation that names a stand-in's Service. The pod owns the stand-in, so Kubernetes deletes both together.
 pub(crate) const STANDS_IN_FOR: &str = "drainkeeper.io/stands-in-for";
 
 /// A Service that has at most one ready pod, copied out of the fleet.
@@ -57,7 +57,7 @@ pub(crate) fn entries(index: &Index, service: &ServiceInfo, last: &LastPods) -> 
     };
     let chosen: &[PodUid] = match &last.ready {
         Some(_) if needs_label() => &[],
-        // Made beforehand, so that no moment is without it.
+        // Made while the pod is ready, so that its deletion interrupts nothing.
         Some(only) => std::slice::from_ref(only),
         None => &last.leaving,
     };

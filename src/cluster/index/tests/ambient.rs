@@ -2,9 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{ReconcileKey, Seen, THEN, World, deleted, merged};
-use crate::cluster::istio::filters::{self, Mesh};
-use crate::cluster::istio::{stand_in, waypoints};
+use super::{ReconcileKey, Seen, THEN, World, deleted, merged, mesh};
+use crate::cluster::istio::{borrowed, filters, stand_in, waypoints};
 use crate::drain::model::Name;
 
 fn beside_ztunnel() -> World {
@@ -143,9 +142,63 @@ fn a_sidecar_pod_gets_a_stand_in_only_if_it_accepts_the_tunnel_and_ztunnel_runs(
     }
 }
 
-fn mesh(namespace: &str) -> Mesh {
-    let (replicas, authority, coordinator) = (String::new(), String::new(), ([10, 0, 0, 9], 7443).into());
-    Mesh { namespaces: vec![namespace.into()], replicas, coordinator, cache: true, authority }
+/// A pod of one version. Its UID is its name.
+fn versioned(name: &str, version: &str, ip: u8) -> Value {
+    let metadata = json!({ "name": name, "uid": name, "labels": { "version": version } });
+    ambient(json!({ "metadata": metadata, "status": { "podIP": format!("10.0.0.{ip}") } }))
+}
+
+fn with_setting(key: &str, value: &str) -> Value {
+    let annotations = json!({ "drainkeeper.io/session": "header:sid", format!("drainkeeper.io/{key}"): value });
+    merged(bound("True", ""), json!({ "metadata": { "annotations": annotations } }))
+}
+
+/// The address and the version of each entry that the Service has borrowed.
+fn borrowed_by(world: &World, service: &str) -> Vec<String> {
+    let name = Name::new("shop", service);
+    let borrowers = borrowed::borrowers(&world.fleet, world.fleet.service(&name).unwrap());
+    let entries = borrowed::entries(&world.index, world.index.service(&name).unwrap(), &borrowers);
+    let describe = |spec: &Value| format!("{} as {}", spec["address"], spec["labels"]["version"]).replace('"', "");
+    entries.iter().map(|entry| describe(&entry.body["spec"])).collect()
+}
+
+#[test]
+fn a_subset_whose_pods_all_drain_borrows_a_ready_pod_only_if_sessions_may_cross_subsets() {
+    let mut world = beside_ztunnel();
+    let subset = |name: &str| json!({ "name": name, "labels": { "version": name } });
+    world.rule(json!({ "host": "chat", "subsets": [subset("v1"), subset("v2")] }));
+    world.service(with_setting("across-subsets", "true"));
+    world.pod(versioned("stable", "v1", 1));
+    world.pod(versioned("canary", "v2", 2));
+    assert!(borrowed_by(&world, "chat").is_empty());
+    world.pod(merged(versioned("canary", "v2", 2), deleted()));
+    assert_eq!(borrowed_by(&world, "chat"), ["10.0.0.1 as v2"]);
+
+    for service in
+        [with_setting("across-subsets", "false"), merged(with_setting("across-subsets", "true"), bound("False", ""))]
+    {
+        world.service(service);
+        assert!(borrowed_by(&world, "chat").is_empty());
+    }
+    world.service(with_setting("across-subsets", "true"));
+    world.pod(versioned("next", "v2", 3));
+    assert!(borrowed_by(&world, "chat").is_empty());
+}
+
+#[test]
+fn a_service_borrows_from_its_group_unless_another_service_would_gain_the_pod() {
+    let mut world = beside_ztunnel();
+    let selecting = |name: &str, version: &str| json!({ "metadata": { "name": name }, "spec": { "selector": { "version": version } } });
+    world.service(bound("True", ""));
+    for version in ["v1", "v2"] {
+        world.service(merged(with_setting("group", "chat"), selecting(version, version)));
+    }
+    world.pod(versioned("stable", "v1", 1));
+    world.pod(merged(versioned("canary", "v2", 2), deleted()));
+    assert_eq!((borrowed_by(&world, "v2"), borrowed_by(&world, "v1")), (vec!["10.0.0.1 as v2".into()], vec![]));
+
+    world.service(merged(bound("True", ""), selecting("preview", "v2")));
+    assert!(borrowed_by(&world, "v2").is_empty());
 }
 
 #[test]

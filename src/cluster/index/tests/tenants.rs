@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::cluster::istio::budget::{Fitted, fit};
-use crate::cluster::istio::filters::{Mesh, filters};
+use crate::cluster::istio::filters::filters;
 use crate::drain::model::{PodSpec, ServiceSpec};
 
 const HOST: &str = "chat.shop.svc.cluster.local";
@@ -40,16 +40,11 @@ impl World {
         self.fleet.services().map(|service| service.spec.clone()).collect()
     }
 
-    fn fitted(&self, limit: usize) -> Fitted {
-        let fitted = fit(&mesh(), &self.index, &self.specs(), limit);
-        assert!(fitted.objects.iter().all(|object| object.body.to_string().len() <= limit));
-        fitted
+    fn fitted(&self, limit: usize) -> Fitted<'static> {
+        let Fitted { objects, left_out, .. } = fit(&mesh("istio-system"), &self.index, &self.specs(), limit);
+        assert!(objects.iter().all(|object| object.body.to_string().len() <= limit));
+        Fitted { objects, left_out, services: Vec::new() }
     }
-}
-
-fn mesh() -> Mesh {
-    let (namespaces, coordinator) = (vec!["istio-system".into()], ([10, 0, 0, 9], 7443).into());
-    Mesh { namespaces, replicas: "replicas".into(), coordinator, cache: true, authority: String::new() }
 }
 
 fn hashing(host: &str, header: &str) -> Value {
@@ -185,7 +180,7 @@ fn an_owner_can_say_that_proxyless_clients_call_its_service() {
 #[test]
 fn filters_that_fit_are_left_as_they_are() {
     let world = shop();
-    assert_eq!(world.fitted(100_000).objects, filters(&mesh(), &world.index, &[&world.specs()[0]]));
+    assert_eq!(world.fitted(100_000).objects, filters(&mesh("istio-system"), &world.index, &[&world.specs()[0]]));
 }
 
 #[test]
@@ -197,7 +192,7 @@ fn a_route_with_very_many_hosts_cannot_make_the_filters_too_large() {
     let route =
         Seen::Route("VirtualService", "other/it".into(), Some(RouteTargets::of_virtual_service("other", &spec)));
     world.index.apply(route, &mut world.fleet, world.now);
-    assert!(filters(&mesh(), &world.index, &[&world.specs()[0]])[1].body.to_string().len() > 100_000);
+    assert!(filters(&mesh("istio-system"), &world.index, &[&world.specs()[0]])[1].body.to_string().len() > 100_000);
 
     let fitted = world.fitted(100_000);
     let patches = fitted.objects[1].body["spec"]["configPatches"].as_array().unwrap();
