@@ -5,12 +5,14 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Severity::{Error, Note, Warning};
+use super::callers::subsets;
 use super::groups::group_of;
-use super::survey::{Survey, containers, has_proxy, items, name_of, settings_of};
+use super::survey::{Survey, containers, has_proxy, items, map, name_of, settings_of};
 use super::{Check, Findings, some_of};
 use crate::cluster::istio::ambient::{AMBIENT_ANNOTATION, TUNNEL_LABEL};
 use crate::cluster::istio::waypoints::{DEFAULT_NAME, STUB};
 use crate::cluster::service::ServiceInfo;
+use crate::cluster::{Labels, selects};
 use crate::drain::model::Name;
 use crate::server::proto::Service;
 use crate::session::settings::parse_bool;
@@ -45,15 +47,39 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
         findings.add(severity, Check::NoTunnel, &object, &problem, fix);
     }
     standing_entries(survey, service, findings);
+    if info.has_waypoint() {
+        lone_subsets(survey, service, &info.name, findings);
+    }
+}
+
+/// A subset gets a stand-in only if its sessions may cross to another, or if the whole Service is draining.
+fn lone_subsets(survey: &Survey, service: &Service, name: &Name, findings: &mut Findings) {
+    let pods: Vec<Labels> = survey.pods_of(service).map(|pod| map(&pod["metadata"]["labels"])).collect();
+    let mut lone = subsets(survey, name);
+    lone.retain(|_, subset| pods.iter().filter(|labels| selects(subset, labels)).count() == 1);
+    if !lone.is_empty() && pods.len() > 1 && !settings_of(service).lets_sessions_cross() {
+        let problem: String = format!(
+            "Only one pod is in the subset {}. If that pod is evicted, the waypoint can answer its sessions with 503 until \
+             another is ready",
+            some_of(lone.keys())
+        );
+        let fix: String =
+            format!("run a second pod in each such subset, or {}", survey.how_to_set(name, "across-subsets=true"));
+        findings.add(Warning, Check::LoneSubset, &format!("Service {name}"), &problem, &fix);
+    }
 }
 
 fn without_waypoint(survey: &Survey, service: &Service, findings: &mut Findings) {
     // A Service is most likely called from its own namespace.
     let is_at_risk: bool =
         survey.in_namespace("pods", &service.namespace).any(is_ambient) && !settings_of(service).carriers.is_empty();
-    let problem: &str = "Callers with a sidecar, and gateways, are pinned. Callers in ambient mode are only held: it has no \
-                         waypoint, so ztunnel picks a pod for each connection";
-    let fix: String = format!("before callers move to ambient mode, run: {}", add_waypoint(service));
+    let problem: &str = "Callers with a sidecar, and gateways, are pinned. Callers in ambient mode are not pinned, and \
+                         only their open connections hold a pod. The Service has no waypoint, so ztunnel picks a pod for each \
+                         connection";
+    let fix: String = format!(
+        "before callers move to ambient mode, run: {}",
+        add_waypoint(&Name::new(&service.namespace, &service.name))
+    );
     let object: String = format!("Service {}", Name::new(&service.namespace, &service.name));
     findings.add(if is_at_risk { Warning } else { Note }, Check::NoWaypoint, &object, problem, &fix);
 }
@@ -69,7 +95,7 @@ fn with_waypoint(survey: &Survey, service: &ServiceInfo, waypoint: &Name, findin
     match why_unpinned(survey, waypoint) {
         Some((check, why, fix)) => {
             let problem: String =
-                format!("{direct} are pinned. {through} in ambient mode are only held: the waypoint {waypoint} {why}");
+                format!("{direct} are pinned. {through} in ambient mode are not pinned: the waypoint {waypoint} {why}");
             findings.add(Error, check, &object, &problem, &fix);
         }
         None => {
@@ -106,13 +132,24 @@ fn standing_entries(survey: &Survey, service: &Service, findings: &mut Findings)
     if group.len() < 2 && !settings_of(service).across_subsets {
         return;
     }
-    let lacking = group.iter().find(|it| info_of(survey, it).is_some_and(|info| !info.has_waypoint()));
+    let pods: Vec<Labels> =
+        group.iter().flat_map(|member| survey.pods_of(member)).map(|pod| map(&pod["metadata"]["labels"])).collect();
+    let shares_pods = |other: &ServiceInfo| {
+        group.iter().any(|member| member.name == other.name.name)
+            || (!other.selector.is_empty() && pods.iter().any(|labels| selects(&other.selector, labels)))
+    };
+    let mut others = survey.in_namespace("services", &service.namespace).filter_map(parse_service);
+    let lacking: Option<ServiceInfo> = others.find(|other| shares_pods(other) && !other.has_waypoint());
     let (why, fix): (String, String) = match lacking {
         _ if group.len() > 1 && survey.pods_of(service).any(has_proxy) => (
             "its pods have sidecars".into(),
             "release with a rolling update, or move its pods to ambient mode behind a waypoint".into(),
         ),
-        Some(lacking) => (format!("{} has no waypoint", lacking.name), add_waypoint(lacking)),
+        Some(ServiceInfo { name, headless: true, .. }) => (
+            format!("the headless Service {} selects its pods", name.name),
+            "call it through its waypoint alone, with istio.io/ingress-use-waypoint for gateways".into(),
+        ),
+        Some(ServiceInfo { name, .. }) => (format!("{} has no waypoint", name.name), add_waypoint(&name)),
         None => return,
     };
     let problem: String = format!(
@@ -123,7 +160,7 @@ fn standing_entries(survey: &Survey, service: &Service, findings: &mut Findings)
     findings.add(Error, Check::GroupUnreachable, &object, &problem, &fix);
 }
 
-fn add_waypoint(Service { namespace, name, .. }: &Service) -> String {
+fn add_waypoint(Name { namespace, name }: &Name) -> String {
     format!(
         "istioctl waypoint apply -n {namespace} --wait && kubectl -n {namespace} label service {name} \
          istio.io/use-waypoint={DEFAULT_NAME}"
@@ -131,8 +168,11 @@ fn add_waypoint(Service { namespace, name, .. }: &Service) -> String {
 }
 
 pub fn info_of(survey: &Survey, service: &Service) -> Option<ServiceInfo> {
-    let found: &Value = survey.find("services", &Name::new(&service.namespace, &service.name))?;
-    core::Service::deserialize(found).ok().as_ref().map(ServiceInfo::from)
+    parse_service(survey.find("services", &Name::new(&service.namespace, &service.name))?)
+}
+
+fn parse_service(service: &Value) -> Option<ServiceInfo> {
+    core::Service::deserialize(service).ok().as_ref().map(ServiceInfo::from)
 }
 
 fn is_ambient(pod: &Value) -> bool {

@@ -1,7 +1,7 @@
 //! Checks for traffic that reaches a service without passing a proxy that asks the coordinator, or that is routed by
 //! rules that drainkeeper does not follow.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1 as core;
 use serde::Deserialize;
@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::Severity::{Error, Note, Warning};
 use super::survey::{Survey, containers, items, name_of, text};
 use super::{Check, Findings, some_of};
+use crate::cluster::Labels;
 use crate::cluster::istio::proxyless::{self, Risk};
 use crate::cluster::istio::rules::{Balancing, Resolver, Rule};
 use crate::cluster::service::ServiceInfo;
@@ -93,17 +94,29 @@ fn proxyless_callers(survey: &Survey, service: &ServiceInfo, findings: &mut Find
     }
 }
 
-/// A caller's own DestinationRule changes how its proxy balances, but not the Service's key or subsets.
-fn callers_own_rules(survey: &Survey, service: &Service, info: &ServiceInfo, findings: &mut Findings) {
+fn destination_rules(survey: &Survey) -> Vec<(Name, Rule)> {
     let read = |object: &Value| {
         let (name, created) =
             (name_of(object), text(&object["metadata"]["creationTimestamp"]).parse::<jiff::Timestamp>());
         let rule = Rule::parse(&name.namespace, &object["spec"])?;
         Some((name, rule.created_at(created.unwrap_or_default().into())))
     };
-    let rules: Vec<(Name, Rule)> = survey.all("destinationrules").filter_map(read).collect();
-    let (domain, root) = (survey.cluster_domain(), survey.root_namespace());
-    let resolver = Resolver::new(&info.name, domain, root, rules.iter().map(|(_, rule)| rule));
+    survey.all("destinationrules").filter_map(read).collect()
+}
+
+fn resolver<'a>(survey: &'a Survey, service: &'a Name, rules: &'a [(Name, Rule)]) -> Resolver<'a> {
+    Resolver::new(service, survey.cluster_domain(), survey.root_namespace(), rules.iter().map(|(_, rule)| rule))
+}
+
+/// The labels of each of the Service's subsets, by name.
+pub fn subsets(survey: &Survey, service: &Name) -> BTreeMap<String, Labels> {
+    Balancing::of_service(&resolver(survey, service, &destination_rules(survey)), &[]).subsets
+}
+
+/// A caller's own DestinationRule changes how its proxy balances, but not the Service's key or subsets.
+fn callers_own_rules(survey: &Survey, service: &Service, info: &ServiceInfo, findings: &mut Findings) {
+    let rules: Vec<(Name, Rule)> = destination_rules(survey);
+    let resolver = resolver(survey, &info.name, &rules);
     let ports: Vec<u16> = info.model_ports().iter().map(|port| port.number).collect();
     let ours = Balancing::of_service(&resolver, &ports);
     let session = service.settings.get("session").map_or("", String::as_str);

@@ -23,6 +23,7 @@ pub enum Check {
     IdCollision,
     IstioMode,
     IstioVersion,
+    LoneSubset,
     NeverAsks,
     NextVersionNoHook,
     NoCoordinator,

@@ -30,6 +30,17 @@ pub fn bind_waypoint(survey: &mut Survey) {
     bind(survey, "shop/waypoint");
 }
 
+/// Two pods behind a waypoint. The first is the subset `v2`.
+pub fn two_versions(survey: &mut Survey) {
+    in_ambient_mode(survey);
+    bind_waypoint(survey);
+    survey.patch("pods", 0, json!({ "metadata": { "labels": { "version": "v2" } } }));
+    survey.objects.entry("pods").or_default().push(pod("shop", "chat-1", json!({ "app": "chat" }), "a", json!({})));
+    survey.services[0].pods.push(super::Pod { name: "chat-1".into(), ..Default::default() });
+    let spec = json!({ "host": "chat", "subsets": [{ "name": "v2", "labels": { "version": "v2" } }] });
+    survey.objects.entry("destinationrules").or_default().push(object("shop", "chat", json!({ "spec": spec })));
+}
+
 pub fn add_waypoint_stub(survey: &mut Survey) {
     let stub = object("istio-system", "drainkeeper-ambient-stub", json!({}));
     survey.objects.entry("envoyfilters").or_default().push(stub);
@@ -53,6 +64,20 @@ fn each_service_has_an_account_of_its_callers() {
         with(&[in_ambient_mode, bind_waypoint, add_waypoint_stub, several_networks]),
     ];
     insta::assert_snapshot!(accounts.join("\n\n"));
+}
+
+#[test]
+fn any_service_without_a_waypoint_that_selects_the_pods_is_named() {
+    let beside = |spec: serde_json::Value| {
+        found(|it| {
+            [in_ambient_mode, bind_waypoint, add_waypoint_stub].iter().for_each(|change| change(it));
+            it.services[0].settings.insert("across-subsets".into(), "true".into());
+            it.objects.entry("services").or_default().push(object("shop", "metrics", json!({ "spec": spec })));
+        })
+    };
+    assert!(!beside(json!({ "selector": { "app": "other" } })).contains("group-unreachable"));
+    assert!(beside(json!({ "selector": { "app": "chat" } })).contains("metrics has no waypoint"));
+    assert!(beside(json!({ "selector": { "app": "chat" }, "clusterIP": "None" })).contains("headless Service metrics"));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::super::dry_run::DryRun;
 use super::super::proxy_admin::{CalledService, ProxyState};
-use super::ambient::{add_waypoint_stub, beside_ztunnel, bind_waypoint, in_ambient_mode};
+use super::ambient::{add_waypoint_stub, beside_ztunnel, bind_waypoint, in_ambient_mode, two_versions};
 use super::{Check, Check::*, Service, Survey, examine, healthy, object, pod, split};
 
 type Change = Box<dyn Fn(&mut Survey)>;
@@ -217,6 +217,8 @@ fn caller_cases() -> Vec<Case> {
         case(IstioMode, spec("services", json!({ "clusterIP": "None" })))
             .or("cluster IP", spec("services", json!({ "clusterIP": "10.0.0.9" }))),
         case(NoWaypoint, in_ambient_mode).or("istioctl waypoint apply -n shop", bind_waypoint),
+        case(LoneSubset, two_versions)
+            .or("a second pod", patch("pods", 4, json!({ "metadata": { "labels": { "version": "v2" } } }))),
         case(NoTunnel, both(beside_ztunnel, bind_waypoint)).or(
             "ISTIO_META_ENABLE_HBONE",
             patch("pods", 0, json!({ "metadata": { "labels": { "networking.istio.io/tunnel": "http" } } })),
