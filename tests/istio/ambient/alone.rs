@@ -1,5 +1,7 @@
 //! Tests that restart or remove drainkeeper, and so run one at a time.
 
+use std::collections::BTreeSet;
+
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
@@ -8,9 +10,9 @@ use super::ztunnel::{add_old_entry, with_a_draining_pod};
 use super::{ambient_client, broken_by, connections};
 use crate::alone::listeners::listener_changes;
 use crate::kube::workload::{Spec, Workload};
-use crate::kube::{CHART, doctor, feed, get, kubectl, list, old_pods_gone, proxy_admin, text, try_run, upgrade};
+use crate::kube::{CHART, apply, doctor, feed, get, kubectl, list, old_pods_gone, proxy_admin, text, try_run, upgrade};
 use crate::support::client::Client;
-use crate::support::sessions::{Kind, Session};
+use crate::support::sessions::{Kind, Session, count_broken};
 use crate::support::{pause, until};
 
 const BODIES: &str =
@@ -60,6 +62,50 @@ async fn a_new_coordinator_removes_the_first_releases_entries() {
 
 #[tokio::test]
 #[ignore = "needs ambient mode"]
+async fn a_gateway_keeps_a_draining_pod_whose_replacement_was_ready_before_istios_label_came_back() {
+    let workload = Spec::new("late-label").ambient().deploy().await;
+    let client = workload.gateway_client().await;
+    let sessions = Session::open_many(&client, Kind::MintedHeader, 10).await;
+    workload.wait_for_entries(1).await;
+    workload.kubectl("scale deployment chat --replicas 0").await;
+    scale_coordinator(0).await;
+    workload.kubectl("scale deployment chat --replicas 1").await;
+    workload.only_pod().await;
+    scale_coordinator(2).await;
+    workload.wait_for_entries(0).await;
+    pause(5.0).await;
+    assert_eq!(count_broken(&client, &sessions).await, 0);
+}
+
+#[tokio::test]
+#[ignore = "needs ambient mode"]
+async fn the_node_gate_keeps_an_ambient_pod_off_a_node_that_has_no_ztunnel() {
+    let values = try_run("helm", "get values drainkeeper -n drainkeeper -o json").await.unwrap();
+    let listed = serde_json::from_str::<Value>(&values).unwrap()["nodeGate"]["daemonSets"].take();
+    let spec =
+        Spec::new("gated").ambient().pod(json!({ "spec": { "nodeSelector": { "kubernetes.io/hostname": "node2" } } }));
+    for is_gated in [false, true] {
+        if is_gated {
+            upgrade("--set nodeGate.daemonSets={istio-system/istio-cni-node,istio-system/ztunnel}").await;
+        }
+        kubectl("-n istio-system create quota full --hard pods=1").await;
+        kubectl("-n istio-system delete pod -l app=ztunnel --field-selector spec.nodeName=node2").await;
+        let workload = spec.clone().create().await;
+        pause(5.0).await;
+        let node = workload.kubectl("get pods -o jsonpath={.items[0].spec.nodeName}").await;
+        kubectl("-n istio-system delete quota full").await;
+        kubectl("-n istio-system rollout status daemonset/ztunnel").await;
+        assert_eq!(node.trim(), if is_gated { "" } else { "node2" });
+        if is_gated {
+            workload.serving_pods(1).await;
+            assert!(!connections(&workload.ambient_client().await, 5).await.contains_key(""));
+        }
+    }
+    upgrade(&format!("--set-json nodeGate.daemonSets={listed}")).await;
+}
+
+#[tokio::test]
+#[ignore = "needs ambient mode"]
 async fn no_header_steers_a_waypoint() {
     let workload = Spec::new("steering").ambient().replicas(2).set("session", "header:x-session-id").deploy().await;
     workload.add_service("other", json!({ "app": "other" })).await;
@@ -71,22 +117,42 @@ async fn no_header_steers_a_waypoint() {
     let host = |name: &str| format!("{name}.{}.svc.cluster.local", workload.namespace);
     let (plain, other) = (ambient_client(&host("plain")).await, ambient_client(&host("other")).await);
     let theirs = Session::open(&other, Kind::MintedHeader).await;
-    let address = format!("{}:8080", pods.iter().find(|pod| pod.name == theirs.pod).unwrap().ip);
-
-    let tunnel = BASE64_STANDARD.encode(format!("envoy://connect_originate/{address}"));
-    let owners = [address.clone(), BASE64_STANDARD.encode(&address), tunnel];
+    let address_of = |name: &str| format!("{}:8080", pods.iter().find(|pod| pod.name.starts_with(name)).unwrap().ip);
+    let spellings = |address: String| {
+        let tunnel = BASE64_STANDARD.encode(format!("envoy://connect_originate/{address}"));
+        [BASE64_STANDARD.encode(&address), tunnel, address]
+    };
+    let (outside, inside) = (spellings(address_of(&theirs.pod)), spellings(address_of("chat-")));
     // A route's headers pass our filters as a backend's do.
-    workload.virtual_service(&[("", 100)], json!({ "x-dk-owner": format!("60000 + {}", owners[1]) })).await;
+    for name in ["chat", "plain"] {
+        let set = json!({ "x-dk-owner": format!("60000 + {}", outside[0]), "drainkeeper.owner": outside[2] });
+        let rule = json!({ "route": [{ "destination": { "host": name } }], "headers": { "response": { "set": set } } });
+        let spec = json!({ "hosts": [name], "http": [rule] });
+        apply(&[workload.object("networking.istio.io/v1", "VirtualService", name, spec)]).await;
+    }
     let cluster = format!("inbound-vip|80|http|{}", host("other"));
     let service = format!("outbound|80||{}|{}/other||x-session-id;", host("other"), workload.namespace);
-    let stays_in_its_service = async |client: &Client, case: &str| {
-        for owner in owners.iter().cycle().take(9) {
-            let names =
-                ["x-dk-owner", "drainkeeper.owner", "x-envoy-original-dst-host"].map(|name| (name, owner.clone()));
-            let clusters = ["x-dk-waypoint-cluster", "drainkeeper.cluster"].map(|name| (name, cluster.clone()));
-            let rest = [("x-dk-service", service.clone()), ("x-session-id", theirs.id.clone())];
-            let reply = client.call("GET", "/use", &[&names[..], &clusters, &rest].concat()).await;
-            assert!(reply.pod.starts_with("chat-"), "{case}, {}: {reply:?}", client.host);
+    let pod_reached = async |client: &Client, owner: &String, id: String| {
+        let names = ["x-dk-owner", "drainkeeper.owner", "x-envoy-original-dst-host"].map(|name| (name, owner.clone()));
+        let clusters = ["x-dk-waypoint-cluster", "drainkeeper.cluster"].map(|name| (name, cluster.clone()));
+        let rest = [("x-dk-service", service.clone()), ("x-session-id", id)];
+        client.call("GET", "/use", &[&names[..], &clusters, &rest].concat()).await.pod
+    };
+    let is_not_steered = async |client: &Client, case: &str| {
+        for (outside, inside) in outside.iter().zip(&inside) {
+            let mut reached = BTreeSet::new();
+            for _ in 0..3 {
+                reached.insert(pod_reached(client, outside, theirs.id.clone()).await);
+            }
+            assert!(reached.iter().all(|pod| pod.starts_with("chat-")), "{case}, {}: {reached:?}", client.host);
+            // New ids that name one of the Service's two pods must still reach both.
+            reached.clear();
+            for _ in 0..40 {
+                if reached.len() < 2 {
+                    reached.insert(pod_reached(client, inside, rand::random::<u64>().to_string()).await);
+                }
+            }
+            assert!(reached.len() == 2 && !reached.contains(""), "{case}, {}: {reached:?}", client.host);
         }
     };
 
@@ -98,8 +164,8 @@ async fn no_header_steers_a_waypoint() {
             // The coordinator repairs its filters twice a minute.
             let is_pinned = loop {
                 let written = set_bodies(&bodies, missing).await;
-                stays_in_its_service(&labelled, &case).await;
-                stays_in_its_service(&plain, &case).await;
+                is_not_steered(&labelled, &case).await;
+                is_not_steered(&plain, &case).await;
                 let mut is_pinned = true;
                 for _ in 0..20 {
                     is_pinned &= theirs.works(&other).await;

@@ -2,6 +2,7 @@
 
 mod alone;
 mod callers;
+mod canary;
 mod migration;
 mod modules;
 mod waypoint;
@@ -19,8 +20,12 @@ use crate::support::{pause, until};
 
 /// A client that is in ambient mode itself. It calls through ztunnel, and through the Service's waypoint if there is one.
 async fn ambient_client(host: &str) -> Client {
+    ambient_client_on(host, 80).await
+}
+
+async fn ambient_client_on(host: &str, port: u16) -> Client {
     let ip = text(&get("/api/v1/namespaces/default/pods/ambient-client").await["status"]["podIP"]);
-    Client::new(Some(format!("{ip}:7000")), format!("{host}:80"), host)
+    Client::new(Some(format!("{ip}:7000")), format!("{host}:{port}"), host)
 }
 
 /// Opens `count` connections, and counts them by the pod that answered. Those that failed are under the empty name.
@@ -35,9 +40,19 @@ async fn connections(client: &Client, count: usize) -> BTreeMap<String, usize> {
 /// Opens `count` sessions through each client, uses each through all of them while `change` runs, and then ends them.
 /// Returns how many broke, and prints that under `case`.
 async fn broken_by(case: &str, clients: &[Client], count: usize, change: impl Future<Output = ()>) -> usize {
+    broken_of_kind(Kind::MintedHeader, case, clients, count, change).await
+}
+
+async fn broken_of_kind(
+    kind: Kind,
+    case: &str,
+    clients: &[Client],
+    count: usize,
+    change: impl Future<Output = ()>,
+) -> usize {
     let mut sessions = Vec::new();
     for client in clients {
-        sessions.extend(Session::open_many(client, Kind::MintedHeader, count).await);
+        sessions.extend(Session::open_many(client, kind, count).await);
     }
     let traffic: Vec<Traffic> = clients.iter().map(|client| Traffic::start(client, &sessions)).collect();
     change.await;
@@ -60,6 +75,17 @@ impl Workload {
         self.kubectl("rollout status deployment/chat").await;
         self.ready_pods(count).await;
         pause(3.0).await;
+    }
+
+    /// No pod is replaced until `allow_pods`. A replacement that is ready at once would hide the time with no ready pod.
+    async fn forbid_pods(&self) {
+        self.kubectl("create quota full --hard pods=1").await;
+    }
+
+    /// The restart spares the wait for the ReplicaSet's back-off.
+    async fn allow_pods(&self, deployment: &str) {
+        self.kubectl("delete quota full").await;
+        self.kubectl(&format!("rollout restart deployment/{deployment}")).await;
     }
 
     async fn all_gone(&self, pods: &[Pod]) {

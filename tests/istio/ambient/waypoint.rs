@@ -2,14 +2,15 @@
 
 use serde_json::{Value, json};
 
-use super::{broken_by, connections};
+use super::{ambient_client_on, broken_by, broken_of_kind, connections};
 use crate::kube::workload::{Spec, Workload};
 use crate::kube::{apply, feed, metrics_pages};
 use crate::support::pause;
 use crate::support::sessions::{Kind, Session};
+use crate::support::streams::{Stream, StreamKind};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Routing {
+pub(super) enum Routing {
     None,
     HttpRoute,
     VirtualService,
@@ -17,7 +18,7 @@ enum Routing {
 
 impl Workload {
     /// Splits the requests over these Services. Each route adds the header `x-route` to its responses.
-    async fn http_route(&self, weights: &[(&str, u32)]) {
+    pub(super) async fn http_route(&self, weights: &[(&str, u32)]) {
         let backend = |(name, weight): &(&str, u32)| json!({ "name": name, "port": 80, "weight": weight });
         let header = json!({ "set": [{ "name": "x-route", "value": "yes" }] });
         let filter = json!({ "type": "ResponseHeaderModifier", "responseHeaderModifier": header });
@@ -47,14 +48,14 @@ impl Workload {
         apply(&[service]).await;
     }
 
-    async fn evict(&self, pod: &str) {
+    pub(super) async fn evict(&self, pod: &str) {
         let eviction = json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": pod } });
         let path = format!("/api/v1/namespaces/{}/pods/{pod}/eviction", self.namespace);
         feed(&format!("create --raw {path} -f -"), &eviction).await.unwrap();
     }
 }
 
-fn marked() -> Value {
+pub(super) fn marked() -> Value {
     json!({ "x-route": "yes" })
 }
 
@@ -86,12 +87,10 @@ async fn rollout_and_eviction(routing: Routing) {
         let only = workload.only_pod().await;
         workload.wait_for_entries(usize::from(!is_control)).await;
         let eviction = async {
-            // A replacement that is ready at once would hide the time with no ready pod.
-            workload.kubectl("create quota full --hard pods=1").await;
+            workload.forbid_pods().await;
             workload.evict(&only.name).await;
             pause(4.0).await;
-            workload.kubectl("delete quota full").await;
-            workload.kubectl("rollout restart deployment/chat").await;
+            workload.allow_pods("chat").await;
             workload.serving_pods(1).await;
             pause(2.0).await;
         };
@@ -120,48 +119,38 @@ async fn sessions_outlast_a_rollout_and_an_eviction_with_a_virtual_service() {
 
 #[tokio::test]
 #[ignore = "needs ambient mode"]
-async fn sessions_outlast_a_weighted_canary() {
-    for routing in [Routing::HttpRoute, Routing::VirtualService] {
-        let spec = Spec::new("canary").ambient().set("session", "header:x-session-id");
-        let spec =
-            if routing == Routing::HttpRoute { spec.set("group", "chat") } else { spec.set("across-subsets", "true") };
-        for (spec, is_control) in [(spec.control(), true), (spec, false)] {
-            let workload = spec.deploy().await;
-            workload.add_pods("next", json!({})).await;
-            workload.ready_pods(2).await;
-            if routing == Routing::HttpRoute {
-                workload.add_service("old", json!({ "set": "chat" })).await;
-                workload.add_service("new", json!({ "set": "next" })).await;
-            } else {
-                let subsets = json!([{ "name": "old", "labels": { "set": "chat" } }, { "name": "new", "labels": { "set": "next" } }]);
-                let rule = json!({ "host": "chat", "subsets": subsets });
-                apply(&[workload.object("networking.istio.io/v1", "DestinationRule", "chat", rule)]).await;
-            }
-            let clients = [workload.add_waypoint().await, workload.client.clone()];
-            let split = async |old: u32| match routing {
-                Routing::HttpRoute => workload.http_route(&[("old", old), ("new", 100 - old)]).await,
-                _ => workload.virtual_service(&[("old", old), ("new", 100 - old)], marked()).await,
-            };
-            split(80).await;
-            let promotion = async {
-                pause(2.0).await;
-                split(0).await;
-                let by_pod = connections(&clients[0], 20).await;
-                assert!(by_pod.keys().all(|pod| pod.starts_with("next")), "{by_pod:?}");
-                workload.kubectl("scale deployment chat --replicas 0").await;
-                pause(3.0).await;
-            };
-            let case = format!("{}, {routing:?}", workload.namespace);
-            assert_eq!(broken_by(&case, &clients, 30, promotion).await > 0, is_control);
+async fn sessions_of_a_hash_cookie_outlast_the_last_ready_pod_beside_an_older_drain() {
+    let spec =
+        Spec::new("cookie").ambient().replicas(2).hash(json!({ "httpCookie": { "name": "lb", "ttl": "3600s" } }));
+    for (spec, is_control) in [(spec.control(), true), (spec, false)] {
+        let workload = spec.deploy().await;
+        let clients = [workload.add_waypoint().await];
+        if is_control {
+            // Without a route, Istio 1.30 would not even keep a session until the first deletion.
+            workload.virtual_service(&[("", 100)], marked()).await;
         }
+        let deletions = async {
+            workload.forbid_pods().await;
+            for pod in workload.ready_pods(2).await {
+                workload.delete(&pod.name).await;
+                pause(4.0).await;
+            }
+        };
+        let broken = broken_of_kind(Kind::EnvoyCookie, &workload.namespace, &clients, 30, deletions).await;
+        assert_eq!(broken > 0, is_control);
     }
 }
 
 #[tokio::test]
 #[ignore = "needs ambient mode"]
 async fn a_session_is_one_through_every_proxy_and_policies_apply_to_it() {
-    let workload = Spec::new("every-proxy").ambient().replicas(2).deploy().await;
-    let clients = [workload.add_waypoint().await, workload.gateway_client().await, workload.client.clone()];
+    let spec = Spec::new("every-proxy").ambient().replicas(2);
+    let callers = async |it: &Workload| [it.add_waypoint().await, it.gateway_client().await, it.client.clone()];
+    let control = spec.control().deploy().await;
+    assert!(broken_by("every proxy, control", &callers(&control).await, 15, control.roll_out(2)).await > 0);
+    drop(control);
+    let workload = spec.deploy().await;
+    let clients = callers(&workload).await;
     assert_eq!(broken_by("a waypoint, a gateway and a sidecar", &clients, 15, workload.roll_out(2)).await, 0);
 
     let deny = json!({
@@ -186,12 +175,39 @@ async fn a_session_is_one_through_every_proxy_and_policies_apply_to_it() {
 #[tokio::test]
 #[ignore = "needs ambient mode"]
 async fn a_silent_stream_through_a_waypoint_holds_its_pod() {
-    let workload = Spec::new("silent").ambient().deploy().await;
-    let (client, pod) = (workload.add_waypoint().await, workload.only_pod().await);
-    let stream = client.send("GET", "/quiet", &[]).await.unwrap();
-    workload.delete(&pod.name).await;
-    pause(15.0).await;
-    assert!(workload.noted(&pod.name, "sigterm").is_none());
-    drop(stream);
-    workload.gone(&pod.name, 30).await;
+    let spec = Spec::new("silent").ambient();
+    let is_held = async |spec: Spec| {
+        let workload = spec.deploy().await;
+        let (client, pod) = (workload.add_waypoint().await, workload.only_pod().await);
+        let stream = client.send("GET", "/quiet", &[]).await.unwrap();
+        workload.delete(&pod.name).await;
+        pause(15.0).await;
+        let is_held = workload.noted(&pod.name, "sigterm").is_none();
+        drop(stream);
+        workload.gone(&pod.name, 45).await;
+        is_held
+    };
+    assert_eq!(tokio::join!(is_held(spec.control()), is_held(spec)), (false, true));
+}
+
+#[tokio::test]
+#[ignore = "needs ambient mode"]
+async fn each_kind_of_stream_through_a_waypoint_outlasts_its_pods_deletion() {
+    let spec = Spec::new("kinds").ambient();
+    let survivors = async |spec: Spec| {
+        let workload = spec.deploy().await;
+        let (http, pod) = (workload.add_waypoint().await, workload.only_pod().await);
+        let grpc = ambient_client_on(&http.host, 81).await;
+        let mut streams = Vec::new();
+        for (client, kind) in [(&http, StreamKind::WebSocket), (&http, StreamKind::Sse), (&grpc, StreamKind::Grpc)] {
+            streams.push(Stream::open(client, kind).await);
+        }
+        workload.delete(&pod.name).await;
+        pause(12.0).await;
+        let works = futures::future::join_all(streams.iter().map(Stream::works)).await;
+        drop(streams);
+        workload.gone(&pod.name, 45).await;
+        works
+    };
+    assert_eq!(tokio::join!(survivors(spec.control()), survivors(spec)), (vec![false; 3], vec![true; 3]));
 }

@@ -8,7 +8,7 @@ use tokio::process::Command;
 use super::connections;
 use crate::kube::timeline::is_ready;
 use crate::kube::workload::{Pod, Spec, Workload};
-use crate::kube::{apply, list};
+use crate::kube::{apply, drainkeeper, list};
 use crate::support::streams::{Stream, StreamKind};
 use crate::support::{DRAINKEEPER, pause, until};
 
@@ -84,6 +84,24 @@ async fn an_open_stream_holds_its_pod_and_an_idle_connection_does_not() {
 
 #[tokio::test]
 #[ignore = "needs ambient mode"]
+async fn a_slow_first_request_on_a_connection_holds_its_pod() {
+    let spec = Spec::new("slow").ambient();
+    let status = async |spec: Spec| {
+        let workload = spec.deploy().await;
+        let (client, pod) = (workload.ambient_client().await, workload.only_pod().await);
+        let deletion = async {
+            pause(1.0).await;
+            workload.delete(&pod.name).await;
+            workload.wait_for(&pod.name, "sigterm").await;
+        };
+        tokio::select! { reply = client.get("/slow?ms=14000") => Some(reply.status), () = deletion => None }
+    };
+    let (control, ours) = tokio::join!(status(spec.control()), status(spec));
+    assert!(control != Some(200) && ours == Some(200), "{control:?}, {ours:?}");
+}
+
+#[tokio::test]
+#[ignore = "needs ambient mode"]
 async fn the_only_pod_stays_in_reach_until_its_replacement_is_ready() {
     let spec = Spec::new("only").ambient();
     let run = async |spec: Spec| {
@@ -149,4 +167,14 @@ async fn the_drain_command_says_what_ztunnel_cannot_honour() {
     let client = workload.add_waypoint().await;
     assert_eq!(warning().await, "");
     assert!(!connections(&client, 40).await.contains_key(&pod.name));
+}
+
+#[tokio::test]
+#[ignore = "needs ambient mode"]
+async fn the_restart_command_says_so_too() {
+    let workload = Spec::new("restart").ambient().set("idle-timeout", "5s").control().deploy().await;
+    workload.kubectl("label service chat drainkeeper.io/long-drain=true").await;
+    pause(2.0).await;
+    let said = drainkeeper(&format!("restart deployment/chat -n {}", workload.namespace)).await;
+    assert!(said.contains("ztunnel does not honour"), "{said}");
 }
