@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 
 use super::DRAINING_LABEL;
-use super::overlay::{entry, name_with, named_ports};
+use super::overlay::{TLS_MODE_LABEL, entry, name_with, named_ports};
 use super::stand_in::STANDS_IN_FOR;
 use crate::cluster::index::Index;
 use crate::cluster::objects::Object;
@@ -36,6 +36,8 @@ pub(crate) fn entries(index: &Index, service: &ServiceInfo, borrowers: &[PodUid]
     let labels_of = |pod: &PodInfo| {
         let mut labels = pod.labels.clone();
         labels.remove(DRAINING_LABEL);
+        // The lender has no sidecar, whatever this pod has.
+        labels.remove(TLS_MODE_LABEL);
         labels
     };
     let label_sets: BTreeSet<Labels> =
@@ -45,8 +47,7 @@ pub(crate) fn entries(index: &Index, service: &ServiceInfo, borrowers: &[PodUid]
 }
 
 fn borrow(index: &Index, service: &ServiceInfo, labels: Labels) -> Option<Object> {
-    let selecting: Vec<&ServiceInfo> =
-        index.selecting(&service.name.namespace, &labels).filter(|it| !it.headless).collect();
+    let selecting: Vec<&ServiceInfo> = index.selecting(&service.name.namespace, &labels).collect();
     // ztunnel would balance over the entry.
     if !selecting.iter().all(|other| other.has_waypoint()) {
         return None;

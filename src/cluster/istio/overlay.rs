@@ -25,7 +25,7 @@ use crate::session::settings::Settings;
 
 /// Sorts after every real locality. An entry that sorted first would hide the real endpoint.
 const LOCALITY: &str = "~drainkeeper";
-const TLS_MODE_LABEL: &str = "security.istio.io/tlsMode";
+pub(super) const TLS_MODE_LABEL: &str = "security.istio.io/tlsMode";
 
 /// A pod's place in one Service, copied out of the fleet so that entries can be built without its lock.
 #[derive(Clone)]

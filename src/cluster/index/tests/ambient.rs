@@ -186,6 +186,19 @@ fn a_subset_whose_pods_all_drain_borrows_a_ready_pod_only_if_sessions_may_cross_
 }
 
 #[test]
+fn a_sidecar_pod_borrows_a_host_that_is_dialled_as_its_ambient_lender_is() {
+    let mut world = beside_ztunnel();
+    world.rule(json!({ "host": "chat", "subsets": [{ "name": "v1", "labels": { "version": "v1" } }] }));
+    world.service(with_setting("across-subsets", "true"));
+    world.pod(versioned("next", "v2", 2));
+    let labels = json!({ "version": "v1", "security.istio.io/tlsMode": "istio" });
+    world.pod(merged(deleted(), json!({ "metadata": { "labels": labels } })));
+    let entries = borrowed::entries(&world.index, world.index.service(&"shop/chat".into()).unwrap(), &["a".into()]);
+    let labels = &entries[0].body["spec"]["labels"];
+    assert_eq!([&labels["security.istio.io/tlsMode"], &labels["networking.istio.io/tunnel"]], ["disabled", "http"]);
+}
+
+#[test]
 fn a_service_borrows_from_its_group_unless_another_service_would_gain_the_pod() {
     let mut world = beside_ztunnel();
     let selecting = |name: &str, version: &str| json!({ "metadata": { "name": name }, "spec": { "selector": { "version": version } } });
