@@ -47,7 +47,9 @@ impl SessionScope<'_> {
         let cookie = self.endpoints.spec.generated_cookie.as_ref().filter(|_| exchange.ids.is_empty())?;
         // Envoy makes its cookie while it hashes, which a request that we placed has skipped.
         let is_unhashed = exchange.may_be_unhashed || matches!(exchange.route, Route::Placed(..));
-        let is_missing = is_unhashed && reading.mints.is_empty();
+        // If the cookie is no carrier, `ids` does not show whether the client has one.
+        let is_carrier = self.settings().carriers.contains(&Carrier::Cookie(cookie.name.clone()));
+        let is_missing = is_unhashed && is_carrier && reading.mints.is_empty();
         // Envoy makes it from the connection's addresses, and a caller's port is soon used again.
         let is_anothers = |mint: &Mint| {
             self.is_offered(mint)

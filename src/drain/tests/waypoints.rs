@@ -19,6 +19,16 @@ fn a_proxy_that_ignores_the_hash_still_hands_out_its_cookie() {
 }
 
 #[test]
+fn a_hash_cookie_that_is_no_carrier_is_never_replaced() {
+    let cookie = GeneratedCookie { name: "lb".into(), ttl_seconds: 0, path: String::new(), attributes: vec![] };
+    let mut world =
+        World::of(ServiceSpec { generated_cookie: Some(cookie), ..service(&[("session", "cookie:sid")]) }, 2);
+    let mut exchange = world.begin(&[("cookie", "lb=kept")]);
+    exchange.may_be_unhashed = true;
+    assert_eq!(world.answer(&mut exchange, 1, OK), None);
+}
+
+#[test]
 fn requests_wait_for_a_stand_in_that_could_not_be_made_in_advance() {
     let due = |world: &World| world.fleet.stand_in_due(&Target { service: chat(), port: 80, subset: String::new() });
     let mut world = World::new(&[], 2);
