@@ -52,19 +52,22 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
     }
 }
 
-/// A subset gets a stand-in only if its sessions may cross to another, or if the whole Service is draining.
+/// While the Service has other ready pods, a subset can only borrow a stand-in, from an ambient pod.
 fn lone_subsets(survey: &Survey, service: &Service, name: &Name, findings: &mut Findings) {
     let pods: Vec<Labels> = survey.pods_of(service).map(|pod| map(&pod["metadata"]["labels"])).collect();
     let mut lone = subsets(survey, name);
     lone.retain(|_, subset| pods.iter().filter(|labels| selects(subset, labels)).count() == 1);
-    if !lone.is_empty() && pods.len() > 1 && !settings_of(service).lets_sessions_cross() {
+    let has_lender: bool = survey.pods_of(service).any(is_ambient);
+    if !lone.is_empty() && pods.len() > 1 && !(has_lender && settings_of(service).lets_sessions_cross()) {
         let problem: String = format!(
             "Only one pod is in the subset {}. If that pod is evicted, the waypoint can answer its sessions with 503 until \
              another is ready",
             some_of(lone.keys())
         );
-        let fix: String =
-            format!("run a second pod in each such subset, or {}", survey.how_to_set(name, "across-subsets=true"));
+        let mut fix: String = "run a second pod in each such subset".into();
+        if has_lender {
+            fix += &format!(", or {}", survey.how_to_set(name, "across-subsets=true"));
+        }
         findings.add(Warning, Check::LoneSubset, &format!("Service {name}"), &problem, &fix);
     }
 }
@@ -138,8 +141,9 @@ fn standing_entries(survey: &Survey, service: &Service, findings: &mut Findings)
         group.iter().any(|member| member.name == other.name.name)
             || (!other.selector.is_empty() && pods.iter().any(|labels| selects(&other.selector, labels)))
     };
-    let mut others = survey.in_namespace("services", &service.namespace).filter_map(parse_service);
-    let lacking: Option<ServiceInfo> = others.find(|other| shares_pods(other) && !other.has_waypoint());
+    let others = survey.in_namespace("services", &service.namespace).filter_map(parse_service);
+    let lacking: Option<ServiceInfo> =
+        others.filter(|other| shares_pods(other) && !other.has_waypoint()).min_by_key(|other| other.headless);
     let (why, fix): (String, String) = match lacking {
         _ if group.len() > 1 && survey.pods_of(service).any(has_proxy) => (
             "its pods have sidecars".into(),
@@ -147,7 +151,11 @@ fn standing_entries(survey: &Survey, service: &Service, findings: &mut Findings)
         ),
         Some(ServiceInfo { name, headless: true, .. }) => (
             format!("the headless Service {} selects its pods", name.name),
-            "call it through its waypoint alone, with istio.io/ingress-use-waypoint for gateways".into(),
+            format!(
+                "delete {} if nothing needs it; or send all callers through a waypoint, and annotate this Service with \
+                 drainkeeper.io/accept=group-unreachable",
+                name.name
+            ),
         ),
         Some(ServiceInfo { name, .. }) => (format!("{} has no waypoint", name.name), add_waypoint(&name)),
         None => return,
