@@ -1,11 +1,12 @@
 //! A thousand sessions under traffic, through a rollout, a scale-up and a scale-down.
 
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::kube::workload::{Pod, Spec, Workload};
 use crate::support::client::Client;
 use crate::support::sessions::{Kind, Session, Traffic, close_all, count_broken};
-use crate::support::until;
+use crate::support::{pause, until};
 
 const SESSIONS: usize = 1000;
 
@@ -108,14 +109,21 @@ pub async fn none_breaks(workload: &Workload, clients: &[Client], kind: Kind) {
 /// istiod may send a route's hash policy well after its endpoints.
 async fn wait_until_sticky(clients: &[Client], kind: Kind) {
     for client in clients {
+        let probes = Mutex::new(Vec::new());
         let all_stick = async || {
             for _ in 0..12 {
                 let session = Session::try_open(client, kind).await.ok()?;
-                (session.call(client, "DELETE", "close").await.status == 200).then_some(())?;
+                probes.lock().push(session.clone());
+                session.works(client).await.then_some(())?;
             }
             Some(())
         };
         until("the proxy to hash", 60, all_stick).await;
+        // A logout that overtakes its session's first write, through the other replica, would end nothing.
+        pause(1.0).await;
+        for probe in probes.into_inner() {
+            probe.call(client, "DELETE", "close").await;
+        }
     }
 }
 
