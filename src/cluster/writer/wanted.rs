@@ -32,7 +32,9 @@ impl Writer {
         let meshed = *self.meshed.borrow();
         let wanted = match unit {
             ReconcileKey::Filters => meshed.then(|| self.wanted_filters(written, index)),
-            ReconcileKey::Service(name) => index.service(name).map(|info| self.wanted_for_service(info, meshed, index)),
+            ReconcileKey::Service(name) => {
+                index.service(name).map(|info| self.wanted_for_service(info, written, meshed, index))
+            }
             ReconcileKey::Pod(uid) => index.pod_by_uid(uid).map(|info| self.wanted_for_pod(info, meshed, index)),
         };
         wanted.unwrap_or_default()
@@ -55,7 +57,7 @@ impl Writer {
         Wanted { objects, ..Wanted::default() }
     }
 
-    fn wanted_for_service(&self, info: &ServiceInfo, meshed: bool, index: &Index) -> Wanted {
+    fn wanted_for_service(&self, info: &ServiceInfo, written: &Written, meshed: bool, index: &Index) -> Wanted {
         let name = &info.name;
         let is_beside_ztunnel =
             meshed && (index.has_ztunnel() || index.pods_selected_by(info).any(|pod| pod.is_ambient));
@@ -78,7 +80,12 @@ impl Writer {
         objects.extend(mirrored.into_iter().flat_map(|endpoints| mirror::objects(index, &endpoints, info)));
         objects.extend(inbound::service(index, info).filter(|_| meshed && is_ours));
         let keeps_draining = meshed && is_ours && index.can_keep_draining(info) && !has_own_stand_ins;
-        let patch = relabel(&info.labels, PERSISTENT_SESSION_LABEL, keeps_draining);
+        let mut labels = info.labels.clone();
+        // We may have taken the label off for a stand-in so recently that the watch still shows it.
+        if keeps_draining && written.keys().any(|(kind, _)| *kind == Kind::WorkloadEntry) {
+            labels.retain(|key, value| key != PERSISTENT_SESSION_LABEL || value != US);
+        }
+        let patch = relabel(&labels, PERSISTENT_SESSION_LABEL, keeps_draining);
         Wanted {
             objects,
             patch: patch.map(|patch| (Kind::Service, name.clone(), info.uid.clone(), patch)),
