@@ -169,6 +169,10 @@ impl Writer {
             for (key, object) in &objects {
                 let series = (&key.1.namespace, key.0 == Kind::EnvoyFilter && waypoints::is_theirs(&key.1));
                 if written.get(key) != Some(&object.body) && !refused.contains(&series) {
+                    // A write that fails may yet have landed, and a stand-in that we forgot would go on drawing traffic.
+                    if key.0 == Kind::WorkloadEntry && matches!(unit, ReconcileKey::Service(_)) {
+                        written.insert(key.clone(), Value::Null);
+                    }
                     match object.apply(&self.client).await {
                         Ok(()) => drop(written.insert(key.clone(), object.body.clone())),
                         Err(error) => {
