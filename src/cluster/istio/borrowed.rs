@@ -2,7 +2,7 @@
 //!
 //! A waypoint cannot follow a pin unless its balancer has some host to pick. A pod's own stand-in needs Istio's label off,
 //! and the other pods need it on. So this entry has the labels of a draining pod and the address of a ready one, the
-//! lender. The coordinator names the pod for each request there, and so the lender gets one only while no replica answers.
+//! lender. The coordinator names the pod for each request there, so the lender gets only those that no replica routes.
 
 use std::collections::BTreeSet;
 
