@@ -39,10 +39,20 @@ impl Kind {
 
     /// Lists the objects whose `label` is `drainkeeper`. Empty if the cluster has no such kind or we may not list it.
     pub async fn marked(self, client: &Client, label: &str) -> kube::Result<Vec<DynamicObject>> {
+        Ok(self.marked_if_allowed(client, label).await?.unwrap_or_default())
+    }
+
+    /// Like [`Self::marked`], but `None` if we may not list the kind.
+    pub(crate) async fn marked_if_allowed(
+        self,
+        client: &Client,
+        label: &str,
+    ) -> kube::Result<Option<Vec<DynamicObject>>> {
         let all: Api<DynamicObject> = Api::all_with(client.clone(), &self.resource());
         match all.list(&ListParams::default().labels(&format!("{label}={US}"))).await {
-            Err(error) if is_status(&error, 404) || is_status(&error, 403) => Ok(Vec::new()),
-            listed => listed.map(|list| list.items),
+            Err(error) if is_status(&error, 403) => Ok(None),
+            Err(error) if is_status(&error, 404) => Ok(Some(Vec::new())),
+            listed => listed.map(|list| Some(list.items)),
         }
     }
 

@@ -18,12 +18,13 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, interval_at};
 
 use self::queue::Queue;
+use self::wanted::Handover;
 use super::index::{Index, ReconcileKey, SharedIndex};
 use super::istio::filters::{self, Mesh};
 use super::istio::{slices, stand_in, waypoints};
 use super::lease::Leadership;
+use super::name_of;
 use super::objects::{Kind, MADE_BY_LABEL};
-use super::{is_status, name_of};
 use crate::drain::model::Name;
 use crate::store::keeper::Keeper;
 
@@ -129,13 +130,14 @@ impl Writer {
     /// Lists the objects that an earlier process made, so that those no longer wanted get removed.
     async fn find_existing(&self) -> kube::Result<HashMap<ReconcileKey, Written>> {
         let mut found: HashMap<ReconcileKey, Written> = HashMap::new();
-        // Filters that we may not list may exist, and so this must not count as a fresh install.
-        if filters::existing(&self.client).await.is_err_and(|error| is_status(&error, 403)) {
-            let stub = |namespace: &String| ((Kind::EnvoyFilter, Name::new(namespace, filters::STUB)), Value::Null);
-            found.insert(ReconcileKey::Filters, self.mesh.namespaces.iter().map(stub).collect());
-        }
         for kind in Kind::MADE {
-            for object in kind.marked(&self.client, MADE_BY_LABEL).await? {
+            let listed = kind.marked_if_allowed(&self.client, MADE_BY_LABEL).await?;
+            // Filters that we may not list may exist, and so this must not count as a fresh install.
+            if kind == Kind::EnvoyFilter && listed.is_none() {
+                let stub = |namespace: &String| ((kind, Name::new(namespace, filters::STUB)), Value::Null);
+                found.insert(ReconcileKey::Filters, self.mesh.namespaces.iter().map(stub).collect());
+            }
+            for object in listed.into_iter().flatten() {
                 if let Some(unit) = unit_of(kind, &object, &self.index.read()) {
                     found.entry(unit).or_default().insert((kind, name_of(&object)), Value::Null);
                 }
@@ -158,7 +160,8 @@ impl Writer {
                     .with_context(|| format!("{kind:?} {name}")),
                 None => Ok(()),
             };
-            if !wanted.patches_last {
+            let patches_last = wanted.handover == Some(Handover::ToStandIns);
+            if !patches_last {
                 patch().await?;
             }
             let objects: BTreeMap<_, _> =
@@ -182,14 +185,10 @@ impl Writer {
                     }
                 }
             }
-            if wanted.patches_last && outcome.is_ok() {
+            if patches_last && outcome.is_ok() {
                 outcome = patch().await;
             }
-            // Istio's label takes over from a stand-in, which therefore stays until the label has taken effect.
-            if let ReconcileKey::Service(service) = &unit
-                && wanted.has_istios_label
-                && written.keys().any(|key| key.0 == Kind::WorkloadEntry && !objects.contains_key(key))
-            {
+            if let Some(Handover::ToLabel(service)) = &wanted.handover {
                 slices::wait_for_label(&self.client, service).await;
             }
             let mut kept = BTreeSet::new();

@@ -31,6 +31,11 @@ impl Index {
         !self.ztunnels.is_empty()
     }
 
+    /// Whether any pod at all [is beside ztunnel](Self::is_beside_ztunnel).
+    pub(crate) fn is_any_pod_beside_ztunnel(&self) -> bool {
+        self.has_ztunnel() || !self.ambient_pods.is_empty()
+    }
+
     /// Whether a ztunnel would see an entry of this pod. The pod's own annotation counts only for itself, since any tenant
     /// can write one.
     pub(crate) fn is_beside_ztunnel(&self, pod: &PodInfo) -> bool {
@@ -50,6 +55,11 @@ impl Index {
             self.ztunnels.insert(name.clone());
         } else {
             self.ztunnels.remove(name);
+        }
+        if pod.is_some_and(|pod| pod.is_ambient) {
+            self.ambient_pods.insert(name.clone());
+        } else {
+            self.ambient_pods.remove(name);
         }
         let stale: Vec<ReconcileKey> = if !self.synced {
             return;

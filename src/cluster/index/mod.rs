@@ -79,6 +79,7 @@ pub struct Index {
     routes: BTreeMap<(&'static str, Name), RouteTargets>,
     proxyless_pods: BTreeSet<Name>,
     ztunnels: BTreeSet<Name>,
+    ambient_pods: BTreeSet<Name>,
     adds_waypoint_stub: bool,
     /// The problems that Events have already reported for each Service.
     complaints: HashMap<Name, Vec<String>>,

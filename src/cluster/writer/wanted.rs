@@ -21,10 +21,15 @@ pub(super) struct Wanted {
     pub objects: Vec<Object>,
     /// A change to the metadata of the user's own object: its kind, name and UID, and the patch.
     pub patch: Option<(Kind, Name, String, Value)>,
-    /// The patch waits for the objects, since they take over from what it removes.
-    pub patches_last: bool,
-    /// For a Service: whether it should have the label that keeps its draining pods.
-    pub has_istios_label: bool,
+    pub handover: Option<Handover>,
+}
+
+/// Either Istio's label or stand-ins keep a Service's draining pods in reach. One must work before the other goes.
+#[derive(PartialEq)]
+pub(super) enum Handover {
+    ToStandIns,
+    /// To the label of this Service.
+    ToLabel(Name),
 }
 
 impl Writer {
@@ -59,12 +64,11 @@ impl Writer {
 
     fn wanted_for_service(&self, info: &ServiceInfo, written: &Written, meshed: bool, index: &Index) -> Wanted {
         let name = &info.name;
-        let is_beside_ztunnel =
-            meshed && (index.has_ztunnel() || index.pods_selected_by(info).any(|pod| pod.is_ambient));
+        let may_need_stand_ins = meshed && index.is_any_pod_beside_ztunnel();
         let (is_ours, mirrored, last_pods, borrowers) = self.keeper.read(|fleet, _| {
             let service = fleet.service(name);
             let mirrored = service.filter(|service| service.spec.settings.mirror);
-            let tunnelled = service.filter(|_| is_beside_ztunnel);
+            let tunnelled = service.filter(|_| may_need_stand_ins);
             (
                 service.is_some(),
                 mirrored.map(|service| mirror::endpoints(fleet, service)),
@@ -80,18 +84,19 @@ impl Writer {
         objects.extend(mirrored.into_iter().flat_map(|endpoints| mirror::objects(index, &endpoints, info)));
         objects.extend(inbound::service(index, info).filter(|_| meshed && is_ours));
         let keeps_draining = meshed && is_ours && index.can_keep_draining(info) && !has_own_stand_ins;
+        let is_unwanted_stand_in = |(kind, name): &(Kind, Name)| {
+            *kind == Kind::WorkloadEntry && !objects.iter().any(|object| object.kind == *kind && object.name == *name)
+        };
         let mut labels = info.labels.clone();
-        // We may have taken the label off for a stand-in so recently that the watch still shows it.
-        if keeps_draining && written.keys().any(|(kind, _)| *kind == Kind::WorkloadEntry) {
+        let handover = if keeps_draining && written.keys().any(is_unwanted_stand_in) {
+            // We may have taken the label off for that stand-in so recently that the watch still shows it.
             labels.retain(|key, value| key != PERSISTENT_SESSION_LABEL || value != US);
-        }
+            Some(Handover::ToLabel(name.clone()))
+        } else {
+            has_own_stand_ins.then_some(Handover::ToStandIns)
+        };
         let patch = relabel(&labels, PERSISTENT_SESSION_LABEL, keeps_draining);
-        Wanted {
-            objects,
-            patch: patch.map(|patch| (Kind::Service, name.clone(), info.uid.clone(), patch)),
-            patches_last: has_own_stand_ins,
-            has_istios_label: keeps_draining,
-        }
+        Wanted { objects, patch: patch.map(|patch| (Kind::Service, name.clone(), info.uid.clone(), patch)), handover }
     }
 
     fn wanted_for_pod(&self, info: &PodInfo, meshed: bool, index: &Index) -> Wanted {
