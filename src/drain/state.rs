@@ -205,7 +205,12 @@ impl Drain {
 
     /// Whether to tell operators now what holds the pod.
     pub fn take_explanation(&mut self, facts: &Facts, now: Time) -> bool {
-        let Some(&hold) = facts.holds.first() else { return false };
+        // Every drain waits briefly for the hook's last report, which is not worth telling.
+        let is_hook_silent = matches!(facts.hook, HookStatus::Awaited)
+            && self.clear_since.is_some_and(|since| now >= since + EXPLAIN_AFTER);
+        let Some(hold) = facts.holds.first().copied().or(is_hook_silent.then_some(Hold::HookReport)) else {
+            return false;
+        };
         let due = match self.explained {
             None => self.started + EXPLAIN_AFTER,
             Some((at, told)) if discriminant(&told) == discriminant(&hold) => at + EXPLAIN_AGAIN,

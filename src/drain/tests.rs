@@ -429,6 +429,18 @@ fn past_a_limit_a_new_session_is_unpinned_and_counted() {
 }
 
 #[test]
+fn a_drain_that_waits_only_for_a_silent_hook_says_so() {
+    let mut world = World::new(&[("idle-timeout", "1m")], 2);
+    world.call(&[("sid", "a")], 1, OK);
+    world.delete(pod(1), 3630);
+    for (seconds, expected) in [(65, vec![vec![Hold::Sessions(1)]]), (30, vec![vec![Hold::HookReport]])] {
+        world.wait(seconds);
+        let held = world.fleet.take_output().notices.into_iter().filter(|notice| notice.kind == NoticeKind::Held);
+        assert_eq!(held.map(|notice| notice.drain.holds).collect::<Vec<_>>(), expected);
+    }
+}
+
+#[test]
 fn a_long_drain_says_what_holds_it_and_until_when_but_not_often() {
     let mut world = World::new(&[], 2);
     world.call(&[("sid", "a")], 1, OK);
