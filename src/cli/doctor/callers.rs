@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Severity::{Error, Note, Warning};
-use super::survey::{Survey, containers, items, name_of, text};
+use super::survey::{Survey, containers, items, name_of, parse_service, text};
 use super::{Check, Findings, some_of};
 use crate::cluster::Labels;
 use crate::cluster::istio::proxyless::{self, Risk};
@@ -26,7 +26,7 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
         findings.add(Note, Check::NeverAsks, &object, "No proxy has asked about it since this replica started", fix);
     }
     let Some(found) = survey.find("services", &name) else { return };
-    if let Ok(info) = core::Service::deserialize(found).as_ref().map(ServiceInfo::from) {
+    if let Some(info) = parse_service(found) {
         proxyless_callers(survey, &info, findings);
         callers_own_rules(survey, service, &info, findings);
     }

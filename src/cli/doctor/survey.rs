@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use k8s_openapi::api::core::v1 as core;
 use kube::Client;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::dry_run::{self, DryRun};
@@ -11,6 +13,7 @@ use crate::cli::client::{Connection, explain};
 use crate::cli::raw_api::{get, list};
 use crate::cluster::istio::ambient::{ZTUNNEL, ztunnel_namespaces};
 use crate::cluster::istio::{APP_LABEL, DEFAULT_ROOT_NAMESPACE, ISTIOD};
+use crate::cluster::service::ServiceInfo;
 use crate::cluster::{Labels, PREFIX, is_status, plain, selects};
 use crate::drain::faults::FaultKind;
 use crate::drain::model::Name;
@@ -228,6 +231,10 @@ impl Survey {
     pub fn flag<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
         self.coordinators().take(1).flat_map(move |pod| flag(pod, name))
     }
+}
+
+pub fn parse_service(service: &Value) -> Option<ServiceInfo> {
+    core::Service::deserialize(service).ok().as_ref().map(ServiceInfo::from)
 }
 
 pub fn settings_of(service: &Service) -> Settings {

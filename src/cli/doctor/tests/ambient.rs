@@ -81,6 +81,51 @@ fn any_service_without_a_waypoint_that_selects_the_pods_is_named() {
 }
 
 #[test]
+fn an_only_pod_that_shares_a_service_with_other_pods_is_at_risk() {
+    let is_at_risk = |team: &str| {
+        let findings: String = found(|it| {
+            [in_ambient_mode, bind_waypoint, add_waypoint_stub].iter().for_each(|change| change(it));
+            it.patch("pods", 0, json!({ "metadata": { "labels": { "team": "shop" } } }));
+            it.objects.entry("pods").or_default().push(pod("shop", "cart", json!({ "team": team }), "a", json!({})));
+            let spec = json!({ "selector": { "team": "shop" }, "clusterIP": "None" });
+            it.objects.entry("services").or_default().push(object("shop", "metrics", json!({ "spec": spec })));
+        });
+        findings.contains("lone-subset Service shop/chat: It has one pod, which the Service metrics selects")
+    };
+    assert_eq!(["shop", "other"].map(is_at_risk), [true, false]);
+}
+
+#[test]
+fn a_waypoint_that_the_filters_of_its_namespace_leave_out_pins_nothing() {
+    let is_pinned = |target: &str| {
+        let findings: String = found(|it| {
+            [in_ambient_mode, bind_waypoint].iter().for_each(|change| change(it));
+            it.limit_to(&["shop"]);
+            let spec = json!({ "targetRefs": [{ "kind": "Gateway", "name": target }] });
+            let stub = object("shop", "drainkeeper-ambient-stub", json!({ "spec": spec }));
+            it.objects.entry("envoyfilters").or_default().push(stub);
+        });
+        findings.contains("are pinned by the waypoint")
+    };
+    assert_eq!(["waypoint", "older"].map(is_pinned), [true, false]);
+}
+
+#[test]
+fn sidecars_that_istiod_has_called_through_the_tunnel_are_not_pinned() {
+    let is_faulted = |(prefers, tunnel): (&str, &str)| {
+        let findings: String = found(|it| {
+            beside_ztunnel(it);
+            it.patch("pods", 0, json!({ "metadata": { "labels": { "networking.istio.io/tunnel": tunnel } } }));
+            let env = json!([{ "name": "PILOT_PREFER_SENDING_HBONE", "value": prefers }]);
+            it.patch("pods", 3, json!({ "spec": { "containers": [{ "image": "pilot:1.30.0", "env": env }] } }));
+        });
+        assert_ne!(findings.contains("PILOT_PREFER_SENDING_HBONE"), findings.contains("gateways, are pinned."));
+        findings.contains("Error istio-mode")
+    };
+    assert_eq!([("true", "http"), ("false", "http"), ("true", "")].map(is_faulted), [true, false, false]);
+}
+
+#[test]
 fn a_gateway_that_sends_through_the_waypoint_needs_no_settings() {
     let is_faulted = |role: &str, message: &str| {
         let findings: String = found(|it| {
