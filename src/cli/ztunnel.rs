@@ -4,8 +4,8 @@ use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::api::ListParams;
 use kube::{Api, Client};
 
-use crate::cluster::istio::ambient::{ZTUNNEL, ztunnel_namespaces};
-use crate::cluster::istio::{APP_LABEL, DEFAULT_ROOT_NAMESPACE};
+use crate::cluster::istio::APP_LABEL;
+use crate::cluster::istio::ambient::ZTUNNEL;
 use crate::cluster::pod::PodInfo;
 use crate::cluster::selects;
 use crate::cluster::service::{ServiceInfo, is_labelled};
@@ -36,11 +36,8 @@ pub async fn warning(client: &Client, namespace: &str, pod: &str) -> Option<Stri
     })
 }
 
+/// In any namespace, since the command does not know Istio's root namespace.
 async fn is_running(client: &Client) -> bool {
     let labelled = ListParams::default().labels(&format!("{APP_LABEL}={ZTUNNEL}")).limit(1);
-    let has_one = async |namespace: &str| {
-        let pods = Api::<Pod>::namespaced(client.clone(), namespace).list_metadata(&labelled).await;
-        pods.is_ok_and(|pods| !pods.items.is_empty())
-    };
-    futures::future::join_all(ztunnel_namespaces(DEFAULT_ROOT_NAMESPACE).map(has_one)).await.contains(&true)
+    Api::<Pod>::all(client.clone()).list_metadata(&labelled).await.is_ok_and(|pods| !pods.items.is_empty())
 }

@@ -7,6 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 
+use super::index::versions::is_version_hash;
 use super::istio::ambient::{WAYPOINT_BOUND, waypoint_binding};
 use super::istio::proxyless;
 use super::{LABEL, Labels, PREFIX, name_of};
@@ -20,7 +21,7 @@ pub(crate) const ACCEPTED_FINDINGS: &str = "accept";
 pub(super) const ARGO_ROLLOUT: &str = "argo-rollouts.argoproj.io/managed-by-rollouts";
 /// The name of the Flagger Canary that owns a Service is kept under this key, as if it were an annotation.
 pub(super) const FLAGGER_CANARY: &str = "flagger.app/canary";
-/// So is the `externalName` of a Service of that type.
+/// The `externalName` of an ExternalName Service is kept under this key, as if it were an annotation.
 pub(super) const EXTERNAL_NAME: &str = "kubernetes.io/external-name";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -61,6 +62,11 @@ impl From<&Service> for ServiceInfo {
 impl ServiceInfo {
     pub(super) fn has_release_tool(&self) -> bool {
         [ARGO_ROLLOUT, FLAGGER_CANARY].iter().any(|key| self.annotations.contains_key(*key))
+    }
+
+    /// Whether its selector names one version, as it does when a release tool switches it.
+    pub(crate) fn is_switched(&self) -> bool {
+        self.selector.keys().any(|key| is_version_hash(key))
     }
 
     pub fn model_ports(&self) -> Vec<Port> {

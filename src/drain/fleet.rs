@@ -134,6 +134,11 @@ impl Fleet {
         self.0.apply_service(spec);
     }
 
+    /// Says whether a release tool switches the selector of a service that has been applied.
+    pub(crate) fn set_switched(&mut self, name: &Name, is_switched: bool) {
+        self.0.set_switched(name, is_switched);
+    }
+
     /// The service is no longer wanted. Drains that have begun finish first.
     pub fn retire_service(&mut self, name: &Name, now: Time) {
         self.0.retire_service(name, now);
@@ -312,6 +317,11 @@ impl Fleet {
     /// Whether the request keeps a draining pod from being released.
     pub fn holds_a_drain(&self, exchange: &Exchange) -> bool {
         self.0.holds_a_drain(exchange)
+    }
+
+    /// Whether the request holds a drain, or would hold a later one that nothing else could tell of it.
+    pub(crate) fn must_follow_to_its_end(&self, exchange: &Exchange) -> bool {
+        self.holds_a_drain(exchange) || self.tunnel_to_pod_of(exchange) == Tunnel::Required
     }
 
     pub fn open_requests(&self) -> usize {

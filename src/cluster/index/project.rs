@@ -116,6 +116,7 @@ impl Index {
         complaints.extend(self.caveats(&info, &spec, fleet));
         self.complain(&info, complaints);
         fleet.apply_service(spec);
+        fleet.set_switched(name, info.is_switched());
 
         let managed = Managed { settings, subsets: balancing.subsets.clone(), session, grouping };
         let before = self.managed.insert(name.clone(), managed);

@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::Service;
 
-use super::APP_LABEL;
+use super::{APP_LABEL, DEFAULT_ROOT_NAMESPACE};
 use crate::cluster::Labels;
 use crate::cluster::pod::PodInfo;
 use crate::cluster::service::ServiceInfo;
@@ -20,8 +20,8 @@ pub(crate) const WAYPOINT_BOUND: &str = "istio.io/WaypointBound";
 const INGRESS_USES_WAYPOINT: &str = "Ingress traffic will traverse the waypoint";
 
 /// Where ztunnel is usually installed. No tenant can write there.
-pub(crate) fn ztunnel_namespaces(root_namespace: &str) -> [&str; 3] {
-    [root_namespace, "kube-system", ZTUNNEL]
+pub(crate) fn ztunnel_namespaces(root_namespace: &str) -> [&str; 4] {
+    [root_namespace, DEFAULT_ROOT_NAMESPACE, "kube-system", ZTUNNEL]
 }
 
 pub(crate) fn is_ztunnel(pod: &Name, labels: &Labels, root_namespace: &str) -> bool {

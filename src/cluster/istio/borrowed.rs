@@ -6,9 +6,8 @@
 
 use std::collections::BTreeSet;
 
-use super::DRAINING_LABEL;
-use super::overlay::{TLS_MODE_LABEL, entry, name_with, named_ports};
-use super::stand_in::STANDS_IN_FOR;
+use super::overlay::{TLS_MODE_LABEL, name_with};
+use super::{DRAINING_LABEL, stand_in};
 use crate::cluster::index::Index;
 use crate::cluster::objects::Object;
 use crate::cluster::pod::PodInfo;
@@ -73,10 +72,8 @@ fn borrow(index: &Index, service: &ServiceInfo, labels: Labels) -> Option<Object
     let pods = group.iter().filter(|_| is_needed).flat_map(|member| index.pods_selected_by(member));
     let lender = pods.filter(is_ready).find(can_lend)?;
 
-    let address = *lender.ips.iter().find(|ip| ip.is_ipv6() == service.ipv6)?;
     let name = name_with(lender, &format!("{} {labels:?}", service.name.name));
-    let mut entry = entry(lender, name, address, &named_ports(lender, selecting.into_iter()), labels.clone());
+    let mut entry = stand_in::at_address_of(lender, name, labels.clone(), service, &selecting)?;
     entry.body["spec"]["locality"] = LOCALITY.into();
-    entry.body["metadata"]["annotations"][STANDS_IN_FOR] = service.name.name.as_str().into();
     Some(entry)
 }

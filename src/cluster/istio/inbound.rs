@@ -9,7 +9,6 @@ use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::cluster::index::Index;
-use crate::cluster::index::versions::is_version_hash;
 use crate::cluster::objects::{Kind, Object};
 use crate::cluster::service::ServiceInfo;
 use crate::cluster::{PREFIX, US};
@@ -17,8 +16,7 @@ use crate::drain::model::Name;
 
 /// The label by which the hidden Service of `service` selects an entry. `None` if it needs no such Service.
 pub(crate) fn label(index: &Index, service: &ServiceInfo) -> Option<(String, String)> {
-    let is_switched =
-        index.group_of(&service.name).next().is_some() || service.selector.keys().any(|key| is_version_hash(key));
+    let is_switched = index.group_of(&service.name).next().is_some() || service.is_switched();
     (is_switched && !service.headless).then(|| (format!("{PREFIX}{}", name_for(service)), US.into()))
 }
 

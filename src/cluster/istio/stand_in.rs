@@ -4,13 +4,13 @@
 //! host to pick. A stand-in counts as healthy everywhere, so it exists only while it can misplace nothing. While Istio's
 //! label is on the Service, the pod's own `DRAINING` copy hides the stand-in, so the writer takes that label off meanwhile.
 
+use super::DRAINING_LABEL;
 use super::overlay::{entry, has_headless_port, name_with, named_ports};
-use super::{DRAINING_LABEL, inbound};
 use crate::cluster::index::Index;
 use crate::cluster::objects::Object;
 use crate::cluster::pod::PodInfo;
-use crate::cluster::selects;
 use crate::cluster::service::ServiceInfo;
+use crate::cluster::{Labels, selects};
 use crate::drain::fleet::{Fleet, Service};
 use crate::drain::model::Health;
 use crate::drain::state::Phase;
@@ -27,13 +27,13 @@ pub(crate) struct LastPods {
     leaving: Vec<PodUid>,
     /// Starting, or unready outside a drain.
     unready: Vec<PodUid>,
-    across_subsets: bool,
+    allows_in_advance: bool,
 }
 
 /// `None` if several pods are ready.
 pub(crate) fn last_pods(fleet: &Fleet, service: &Service) -> Option<LastPods> {
     let name = &service.spec.name;
-    let mut last = LastPods { across_subsets: service.spec.settings.across_subsets, ..LastPods::default() };
+    let mut last = LastPods { allows_in_advance: service.allows_stand_in_in_advance(), ..LastPods::default() };
     for pod in fleet.members(service).filter(|pod| pod.spec().health != Health::Down && !pod.is_guest(name)) {
         let uid = pod.spec().uid.clone();
         match pod.phase() {
@@ -51,8 +51,7 @@ pub(crate) fn entries(index: &Index, service: &ServiceInfo, last: &LastPods) -> 
     // Other entries, and a pod that is draining, need Istio's label.
     let needs_label = || {
         !last.leaving.is_empty()
-            || last.across_subsets
-            || inbound::label(index, service).is_some()
+            || !last.allows_in_advance
             || last.unready.iter().any(|uid| index.pod_by_uid(uid).is_some_and(|pod| pod.lost_readiness))
     };
     let chosen: &[PodUid] = match &last.ready {
@@ -79,11 +78,21 @@ fn stand_in(index: &Index, service: &ServiceInfo, pod: &PodInfo, chosen: &[PodUi
     {
         return None;
     }
-    let address = *pod.ips.iter().find(|ip| ip.is_ipv6() == service.ipv6)?;
     let mut labels = pod.labels.clone();
     labels.remove(DRAINING_LABEL);
-    let ports = named_ports(pod, selecting.into_iter());
-    let mut entry = entry(pod, name_with(pod, &service.name.name), address, &ports, labels);
+    at_address_of(pod, name_with(pod, &service.name.name), labels, service, &selecting)
+}
+
+/// A stand-in of either kind for `service`, which is among the Services `selecting` its labels.
+pub(super) fn at_address_of(
+    pod: &PodInfo,
+    name: String,
+    labels: Labels,
+    service: &ServiceInfo,
+    selecting: &[&ServiceInfo],
+) -> Option<Object> {
+    let address = *pod.ips.iter().find(|ip| ip.is_ipv6() == service.ipv6)?;
+    let mut entry = entry(pod, name, address, &named_ports(pod, selecting.iter().copied()), labels);
     entry.body["metadata"]["annotations"][STANDS_IN_FOR] = service.name.name.as_str().into();
     Some(entry)
 }

@@ -55,7 +55,11 @@ impl Coordinator {
     }
 
     pub fn stand_in_due(&self, target: &Target) -> Option<Time> {
-        self.topology.endpoints(self.topology.service(&target.service)?).stand_in_due(target)
+        let service = self.topology.service(&target.service)?;
+        if service.members.len() == 1 && service.allows_stand_in_in_advance() {
+            return None;
+        }
+        self.topology.endpoints(service).stand_in_due(target)
     }
 
     pub fn holds_a_drain(&self, exchange: &Exchange) -> bool {

@@ -17,6 +17,10 @@ impl Coordinator {
         self.tunnels.set(uid, tunnel);
     }
 
+    pub fn set_switched(&mut self, name: &Name, is_switched: bool) {
+        self.topology.set_switched(name, is_switched);
+    }
+
     pub fn apply_service(&mut self, spec: ServiceSpec) {
         let name = spec.name.clone();
         let role = |spec: &ServiceSpec| (spec.settings.group().map(String::from), spec.is_remnant());

@@ -1,6 +1,7 @@
 //! What the core does for a waypoint's requests alone.
 
 use super::*;
+use crate::drain::tunnels::Tunnel;
 use crate::timing::STAND_IN_REACH;
 
 #[test]
@@ -42,5 +43,18 @@ fn requests_wait_for_a_stand_in_that_could_not_be_made_in_advance() {
         let mut lone = World::new(settings, 1);
         lone.delete(pod(1), 3630);
         assert_eq!(due(&lone).is_some(), waits);
+    }
+}
+
+#[test]
+fn a_long_response_from_an_ambient_pod_is_followed_even_before_a_drain() {
+    for (tunnel, is_followed) in [(Tunnel::Accepted, false), (Tunnel::Required, true)] {
+        let mut world = World::new(&[], 2);
+        world.fleet.set_tunnel(&uid(1), tunnel);
+        let mut exchange = world.begin(&[]);
+        world.answer(&mut exchange, 1, OK);
+        assert_eq!(world.fleet.must_follow_to_its_end(&exchange), is_followed);
+        world.delete(pod(1), 3630);
+        assert!(world.fleet.must_follow_to_its_end(&exchange));
     }
 }

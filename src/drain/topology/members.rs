@@ -17,6 +17,8 @@ pub struct Service {
     pub table: SessionTable,
     pub traffic: Traffic,
     pub(super) by_address: HashMap<SocketAddr, PodUid>,
+    /// A release tool switches its selector from one version's pods to another's.
+    pub(super) is_switched: bool,
 }
 
 /// The requests under the current session key, which show whether it is the right one.
@@ -81,7 +83,12 @@ impl Pod {
 impl Service {
     pub(super) fn new(spec: ServiceSpec, retired: Option<Time>) -> Self {
         let (members, table, traffic, by_address) = Default::default();
-        Self { spec, retired, members, table, traffic, by_address }
+        Self { spec, retired, members, table, traffic, by_address, is_switched: false }
+    }
+
+    /// Whether its only pod may have a stand-in before it drains. Not if a stand-in would hide entries that it needs.
+    pub(crate) fn allows_stand_in_in_advance(&self) -> bool {
+        !self.is_switched && !self.spec.settings.lets_sessions_cross()
     }
 
     pub(crate) fn record(&self) -> Box<ServiceRecord> {

@@ -173,6 +173,12 @@ impl Topology {
         if new_carrier { ServiceChange::NewCarrier } else { ServiceChange::Settings }
     }
 
+    pub fn set_switched(&mut self, name: &Name, is_switched: bool) {
+        if let Some(service) = self.services.get_mut(name) {
+            service.is_switched = is_switched;
+        }
+    }
+
     /// Returns whether the service was in use until now.
     pub fn retire_service(&mut self, name: &Name, now: Time) -> bool {
         let service =

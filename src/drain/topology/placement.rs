@@ -99,13 +99,11 @@ impl<'a> Endpoints<'a> {
         })
     }
 
-    /// When a waypoint will have a stand-in to pick, if the target has only draining pods. `None` if it has a ready one,
-    /// or is a lone pod, whose stand-in was made in advance.
+    /// When a waypoint will have a stand-in to pick, if the target has only draining pods. `None` if it has a ready one.
     pub fn stand_in_due(&self, target: &Target) -> Option<Time> {
         let name = &target.service;
         let own = self.members().filter(|pod| !pod.is_guest(name) && address_in(pod, target).is_some());
-        let is_lone = self.members.len() == 1 && !self.spec.settings.lets_sessions_cross();
-        if is_lone || own.clone().any(|pod| pod.takes_new_sessions(name)) {
+        if own.clone().any(|pod| pod.takes_new_sessions(name)) {
             return None;
         }
         let left_at = |pod: &Pod| pod.drain().map(|drain| drain.started).or_else(|| pod.record.left.get(name).copied());

@@ -251,13 +251,14 @@ impl Call {
             Route::Refused => return Some(messages::refusal()),
             _ => {}
         }
-        if self.is_waypoint()
-            && let Some(due) =
-                self.keeper.read(|fleet, now| fleet.stand_in_due(&routing.target).filter(|due| *due > now))
-        {
+        let (tunnel, stand_in_due) = self.keeper.read(|fleet, now| {
+            let due = self.is_waypoint().then(|| fleet.stand_in_due(&routing.target)).flatten();
+            (fleet.tunnel_to_pod_of(exchange), due.filter(|due| *due > now))
+        });
+        if let Some(due) = stand_in_due {
             sleep(due.since(self.keeper.now())).await;
         }
-        let host = self.host_for(&exchange.route, self.keeper.read(|fleet, _| fleet.tunnel_to_pod_of(exchange)));
+        let host = self.host_for(&exchange.route, tunnel);
         let owner = |host: Host| field(OWNER_HEADER, &host.field(), false);
         let stale = || routing.cached.into_iter().flat_map(|_| [OWNER_HEADER.into(), NO_RETRY_HEADER.into()]).collect();
         let response = match (&exchange.route, host) {
@@ -316,7 +317,7 @@ impl Call {
         }
         // Envoy takes a change of mode only in an answer to headers. The one way to stop the copies is to hang up, which
         // also hides the end of the response.
-        let hang_up = is_bulk && !self.keeper.read(|fleet, _| fleet.holds_a_drain(exchange));
+        let hang_up = is_bulk && !self.keeper.read(|fleet, _| fleet.must_follow_to_its_end(exchange));
         (!hang_up).then(|| answer(Answer::ResponseBody(Default::default())))
     }
 

@@ -119,6 +119,27 @@ async fn sessions_outlast_a_rollout_and_an_eviction_with_a_virtual_service() {
 
 #[tokio::test]
 #[ignore = "needs ambient mode"]
+async fn sessions_outlast_the_eviction_of_the_one_pod_of_a_switched_service() {
+    let version = "rollouts-pod-template-hash";
+    let mut spec = Spec::new("switched").ambient();
+    spec.template["metadata"]["labels"][version] = "a".into();
+    for (spec, is_control) in [(spec.control(), true), (spec, false)] {
+        let workload = spec.deploy().await;
+        let switch = json!({ "spec": { "selector": { version: "a" } } });
+        workload.kubectl(&format!("patch service chat -p {switch}")).await;
+        let clients = [workload.add_waypoint().await];
+        let only = workload.only_pod().await;
+        let eviction = async {
+            workload.forbid_pods().await;
+            workload.evict(&only.name).await;
+            pause(4.0).await;
+        };
+        assert_eq!(broken_by(&workload.namespace, &clients, 60, eviction).await > 0, is_control);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs ambient mode"]
 async fn sessions_of_a_hash_cookie_outlast_the_last_ready_pod_beside_an_older_drain() {
     let spec =
         Spec::new("cookie").ambient().replicas(2).hash(json!({ "httpCookie": { "name": "lb", "ttl": "3600s" } }));

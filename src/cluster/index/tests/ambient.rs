@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::{ReconcileKey, Seen, THEN, World, deleted, merged, mesh};
 use crate::cluster::istio::{borrowed, filters, stand_in, waypoints};
 use crate::drain::model::Name;
+use crate::drain::placement::Target;
 
 fn beside_ztunnel() -> World {
     let mut world = World::new();
@@ -77,11 +78,22 @@ fn a_draining_pod_gets_an_entry_only_if_ztunnel_balances_none_of_its_services() 
 }
 
 #[test]
+fn ztunnel_is_found_in_istio_system_whatever_the_root_namespace() {
+    use crate::cluster::istio::ambient::is_ztunnel;
+    let labels = [("app".into(), "ztunnel".into())].into();
+    let found =
+        ["istio-system", "istio-config", "shop"].map(|it| is_ztunnel(&Name::new(it, "z"), &labels, "istio-config"));
+    assert_eq!(found, [true, true, false]);
+}
+
+#[test]
 fn an_ambient_pod_gets_no_entry_even_if_its_ztunnel_is_not_found() {
     let mut world = World::new();
     world.service(json!({}));
     world.pod(ambient(deleted()));
-    assert!(world.entries().is_empty());
+    assert!(world.entries().is_empty() && world.index.is_any_pod_beside_ztunnel());
+    world.index.apply(Seen::Pod("shop/chat-0".into(), None), &mut world.fleet, world.now);
+    assert!(!world.index.is_any_pod_beside_ztunnel());
 }
 
 #[test]
@@ -102,6 +114,27 @@ fn the_only_pod_has_its_stand_in_beforehand_and_until_another_is_ready() {
     assert!(world.stand_ins().is_empty() && world.is_stale(ReconcileKey::Service("shop/chat".into())));
     world.index.apply(Seen::Pod("shop/chat-0".into(), None), &mut world.fleet, world.now);
     assert_eq!(world.stood_in(), ["10.0.0.2"]);
+}
+
+#[test]
+fn requests_for_the_only_pod_wait_exactly_if_it_had_no_stand_in_beforehand() {
+    let version = json!({ "rollouts-pod-template-hash": "a" });
+    for (service, is_beforehand) in [
+        (json!({}), true),
+        (with_setting("across-subsets", "true"), false),
+        (with_setting("group", "chat"), false),
+        (json!({ "spec": { "selector": version } }), false),
+    ] {
+        let mut world = beside_ztunnel();
+        world.service(service.clone());
+        let pod = ambient(json!({ "metadata": { "labels": version } }));
+        world.pod(pod.clone());
+        assert_eq!(!world.stand_ins().is_empty(), is_beforehand, "{service}");
+
+        world.pod(merged(pod, deleted()));
+        let due = world.fleet.stand_in_due(&Target { service: "shop/chat".into(), port: 80, subset: String::new() });
+        assert_eq!((due.is_none(), world.stand_ins().len()), (is_beforehand, 1), "{service}");
+    }
 }
 
 #[test]
