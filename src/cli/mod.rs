@@ -116,7 +116,6 @@ enum Command {
     #[command(hide = true)]
     WaitForWebhooks(webhooks::Options),
     /// Remove what the coordinator added to the cluster; `helm uninstall` runs this
-    #[command(hide = true)]
     Uninstall {
         /// Remove only what these parts of drainkeeper added
         #[arg(long, value_enum, value_delimiter = ',', ignore_case = true, default_values_t = Part::value_variants().to_vec())]
