@@ -179,6 +179,11 @@ async fn no_header_steers_a_waypoint() {
         }
     }
     assert!(!connections(&labelled, 100).await.contains_key(""), "with no coordinator");
+    let chats: Vec<&String> = pods.iter().map(|pod| &pod.name).filter(|name| name.starts_with("chat-")).collect();
+    workload.delete(chats[0]).await;
+    pause(2.0).await;
+    let reached = connections(&labelled, 100).await;
+    assert!(!reached.contains_key("") && !reached.contains_key(chats[0]), "with a terminating pod: {reached:?}");
     scale_coordinator(2).await;
 }
 

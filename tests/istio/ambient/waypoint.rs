@@ -180,12 +180,20 @@ async fn a_session_is_one_through_every_proxy_and_policies_apply_to_it() {
         "rules": [{ "to": [{ "operation": { "paths": ["/headers"] } }] }],
     });
     apply(&[workload.object("security.istio.io/v1", "AuthorizationPolicy", "deny", deny)]).await;
+    let by_header = json!({ "uri": { "exact": "/teapot" }, "headers": { "x-session-id": { "regex": ".+" } } });
+    let rules = json!([
+        { "match": [by_header], "directResponse": { "status": 418 } },
+        { "route": [{ "destination": { "host": "chat" } }] },
+    ]);
+    let spec = json!({ "hosts": ["chat"], "http": rules });
+    apply(&[workload.object("networking.istio.io/v1", "VirtualService", "chat", spec)]).await;
     workload.kubectl("label service chat istio.io/ingress-use-waypoint=true").await;
     pause(4.0).await;
     let session = Session::open(&clients[1], Kind::MintedHeader).await;
     assert_eq!(broken_by("the gateway through the waypoint", &clients, 15, workload.roll_out(2)).await, 0);
     for client in &clients[..2] {
         assert_eq!((session.works(client).await, session.call(client, "GET", "headers").await.status), (true, 403));
+        assert_eq!(session.call(client, "GET", "teapot").await.status, 418);
     }
     let ours = format!("namespace=\"{}\"", workload.namespace);
     let pages = metrics_pages("coordinator").await.concat();
