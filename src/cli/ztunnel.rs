@@ -4,8 +4,8 @@ use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::api::ListParams;
 use kube::{Api, Client};
 
-use crate::cluster::istio::APP_LABEL;
-use crate::cluster::istio::ambient::ZTUNNEL;
+use crate::cluster::istio::ambient::{ZTUNNEL, ztunnel_namespaces};
+use crate::cluster::istio::{APP_LABEL, DEFAULT_ROOT_NAMESPACE};
 use crate::cluster::pod::PodInfo;
 use crate::cluster::selects;
 use crate::cluster::service::{ServiceInfo, is_labelled};
@@ -36,8 +36,11 @@ pub async fn warning(client: &Client, namespace: &str, pod: &str) -> Option<Stri
     })
 }
 
-/// In any namespace, since the command does not know Istio's root namespace.
+/// The command does not know Istio's root namespace, so it looks everywhere. It also looks in each usual namespace, for a
+/// user who may not list the whole cluster's pods.
 async fn is_running(client: &Client) -> bool {
     let labelled = ListParams::default().labels(&format!("{APP_LABEL}={ZTUNNEL}")).limit(1);
-    Api::<Pod>::all(client.clone()).list_metadata(&labelled).await.is_ok_and(|pods| !pods.items.is_empty())
+    let has_one = async |pods: Api<Pod>| pods.list_metadata(&labelled).await.is_ok_and(|pods| !pods.items.is_empty());
+    let usual = ztunnel_namespaces(DEFAULT_ROOT_NAMESPACE).map(|namespace| Api::namespaced(client.clone(), namespace));
+    futures::future::join_all(usual.into_iter().chain([Api::all(client.clone())]).map(has_one)).await.contains(&true)
 }

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::Severity::{Error, Note, Warning};
 use super::callers::subsets;
 use super::groups::group_of;
-use super::survey::{Survey, containers, has_proxy, items, map, name_of, parse_service, settings_of};
+use super::survey::{Survey, containers, has_proxy, items, map, name_of, parse_service, settings_of, stays};
 use super::{Check, Findings, some_of};
 use crate::cluster::istio::ambient::{AMBIENT_ANNOTATION, TUNNEL_LABEL};
 use crate::cluster::istio::waypoints::{DEFAULT_NAME, STUB};
@@ -68,13 +68,16 @@ pub fn check(survey: &Survey, service: &Service, findings: &mut Findings) {
 fn lone_shared_pod(survey: &Survey, service: &Service, info: &ServiceInfo, findings: &mut Findings) {
     let labels_of = |pod: &Value| -> Labels { map(&pod["metadata"]["labels"]) };
     let [only] = &survey.pods_of(service).map(labels_of).collect::<Vec<Labels>>()[..] else { return };
-    let neighbours: Vec<Labels> = survey.in_namespace("pods", &service.namespace).map(labels_of).collect();
-    let may_borrow: bool = settings_of(service).lets_sessions_cross();
+    let is_running = |pod: &&Value| stays(pod) && pod["status"]["phase"] == "Running";
+    let neighbours: Vec<Labels> =
+        survey.in_namespace("pods", &service.namespace).filter(is_running).map(labels_of).collect();
+    let mut groups_pods = group_of(survey, service).flat_map(|member| survey.pods_of(member));
+    let has_lender: bool = groups_pods.any(|pod| is_ambient(pod) && !selects(&info.selector, &labels_of(pod)));
     let is_in_the_way = |other: &ServiceInfo| {
         let has_other_pods: bool =
             neighbours.iter().any(|labels| selects(&other.selector, labels) && !selects(&info.selector, labels));
         let shares_the_pod: bool = !other.selector.is_empty() && selects(&other.selector, only);
-        shares_the_pod && has_other_pods && !(may_borrow && other.has_waypoint())
+        shares_the_pod && has_other_pods && !(has_lender && other.has_waypoint())
     };
     let mut others = survey.in_namespace("services", &service.namespace).filter_map(parse_service);
     if let Some(ServiceInfo { name: Name { name, .. }, .. }) = others.find(is_in_the_way) {

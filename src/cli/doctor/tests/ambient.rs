@@ -82,17 +82,28 @@ fn any_service_without_a_waypoint_that_selects_the_pods_is_named() {
 
 #[test]
 fn an_only_pod_that_shares_a_service_with_other_pods_is_at_risk() {
-    let is_at_risk = |team: &str| {
+    let is_at_risk = |change: fn(&mut Survey)| {
         let findings: String = found(|it| {
             [in_ambient_mode, bind_waypoint, add_waypoint_stub].iter().for_each(|change| change(it));
             it.patch("pods", 0, json!({ "metadata": { "labels": { "team": "shop" } } }));
-            it.objects.entry("pods").or_default().push(pod("shop", "cart", json!({ "team": team }), "a", json!({})));
-            let spec = json!({ "selector": { "team": "shop" }, "clusterIP": "None" });
-            it.objects.entry("services").or_default().push(object("shop", "metrics", json!({ "spec": spec })));
+            it.objects.entry("pods").or_default().push(pod("shop", "cart", json!({ "team": "shop" }), "a", json!({})));
+            let status = it.find("services", &"shop/chat".into()).unwrap()["status"].clone();
+            let all = json!({ "spec": { "selector": { "team": "shop" } }, "status": status });
+            it.objects.entry("services").or_default().push(object("shop", "all", all));
+            change(it);
         });
-        findings.contains("lone-subset Service shop/chat: It has one pod, which the Service metrics selects")
+        findings.contains("lone-subset Service shop/chat: It has one pod, which the Service all selects")
     };
-    assert_eq!(["shop", "other"].map(is_at_risk), [true, false]);
+    assert!(is_at_risk(|_| {}));
+    assert!(is_at_risk(|it| drop(it.services[0].settings.insert("across-subsets".into(), "true".into()))));
+    assert!(!is_at_risk(|it| it.patch("pods", 4, json!({ "metadata": { "labels": { "team": "other" } } }))));
+    assert!(!is_at_risk(|it| it.patch("pods", 4, json!({ "status": { "phase": "Succeeded" } }))));
+    assert!(!is_at_risk(|it| {
+        it.services[0].settings.insert("group".into(), "shop".into());
+        let pods = vec![super::Pod { name: "cart".into(), ..Default::default() }];
+        it.services.push(super::Service { name: "all".into(), pods, ..it.services[0].clone() });
+        it.patch("pods", 4, json!({ "metadata": { "annotations": { "ambient.istio.io/redirection": "enabled" } } }));
+    }));
 }
 
 #[test]
