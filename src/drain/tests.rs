@@ -486,3 +486,15 @@ fn a_preview_gives_the_times_of_the_drain_that_follows() {
     world.apply(PodSpec { hook: None, ..pod(4) });
     assert_eq!(world.fleet.preview(&uid(4), world.now).unwrap().deadline, world.now);
 }
+
+#[test]
+fn a_preview_counts_a_recent_use_of_an_older_session() {
+    let mut world = World::new(&[("idle-timeout", "10m")], 1);
+    for (session, pause) in [("older", 10), ("newer", 300), ("older", 60)] {
+        world.call(&[("sid", session)], 1, OK);
+        world.wait(pause);
+    }
+    let foretold = world.fleet.preview(&uid(1), world.now).unwrap().earliest_end;
+    world.delete(pod(1), 7200);
+    assert_eq!([foretold, world.status(1).expected_end].map(|end| end.since(world.now).as_secs()), [540; 2]);
+}

@@ -53,6 +53,7 @@ async fn find_names_a_sessions_pod_and_repeats_its_id_nowhere() {
 #[ignore = "needs a cluster; `make test` runs it"]
 async fn preview_foretells_a_drain_and_starts_none() {
     let workload = Spec::new("preview").set("idle-timeout", "10m").set("max-drain", "25m").deploy().await;
+    let opened = millis();
     Session::open_many(&workload.client, Kind::Header, 3).await;
     let (pod, namespace) = (workload.only_pod().await, &workload.namespace);
     let line = format!("preview deployment/chat -n {namespace}");
@@ -65,10 +66,11 @@ async fn preview_foretells_a_drain_and_starts_none() {
     let asked = millis();
     let foretold = drainkeeper_json(&line).await["pods"][0].clone();
     drainkeeper(&format!("drain {}", pod.name)).await;
-    let (drain, meanwhile) = (workload.drain_of(&pod.name).await, millis() - asked);
+    let (drain, answered) = (workload.drain_of(&pod.name).await, millis());
     let at = |time: &Value| text(time).parse::<jiff::Timestamp>().unwrap().as_millisecond();
-    for (guess, real) in [("earliestEnd", "expectedEnd"), ("deadline", "deadline")] {
-        assert!((at(&drain[real]) - at(&foretold[guess])).abs() <= meanwhile + 6000, "{foretold} but {drain}");
+    // The replica that gave the preview may have heard of no use, and no lease, since the sessions were opened.
+    for (guess, real, since) in [("earliestEnd", "expectedEnd", opened), ("deadline", "deadline", asked)] {
+        assert!((at(&drain[real]) - at(&foretold[guess])).abs() <= answered - since + 6000, "{foretold} but {drain}");
     }
     for (object, error) in [("node/nowhere", "not found"), ("statefulset/chat", "write node/NAME or deployment/NAME")] {
         assert!(try_run(DRAINKEEPER, &format!("preview {object}")).await.unwrap_err().contains(error));

@@ -10,6 +10,9 @@ use super::{GRAIN_MS, Removed, SessionTable};
 use crate::session::id::{PodUid, SessionKey};
 use crate::session::time::Time;
 
+/// Where the index lags behind the uses, an estimate reads this many of a pod's sessions in each state.
+const ESTIMATE_SAMPLE: usize = 1000;
+
 /// Sessions that have left their pod's count, and have yet to be dealt with one by one.
 pub(super) struct Backlog {
     sessions: Sessions,
@@ -66,10 +69,12 @@ impl SessionTable {
 
     /// When the last of `pod`'s sessions will stop holding it, if none is used again and no lease outlasts `leases_end`.
     pub(crate) fn last_hold(&self, pod: &PodUid, lifetimes: Lifetimes, leases_end: Time) -> Option<Time> {
+        let sample = if self.index.is_exact(pod) { 1 } else { ESTIMATE_SAMPLE };
         let end = |state: State| {
             // A stream may close at any moment, and its session then has `idle-timeout` left.
             let lifetime = lifetimes.in_state(state).min(lifetimes.idle);
-            let last_used = self.pin(self.index.of(pod, state)?.last()?.1)?.last_used;
+            let newest = self.index.of(pod, state)?.iter().rev().take(sample);
+            let last_used = newest.filter_map(|(_, key)| Some(self.pin(*key)?.last_used)).max()?;
             Some(last_used.min(leases_end).max(self.floor) + lifetime)
         };
         State::HOLDING.into_iter().filter_map(end).max()
